@@ -1,0 +1,1 @@
+"""Methods that learn from scratch, to show what pretraining is worth."""

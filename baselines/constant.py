@@ -1,0 +1,37 @@
+"""Ignore the input and predict the class frequencies: the floor under every other method."""
+
+import torch
+from torch import Tensor
+
+from topwork.finetune.encoding.bags import Matrix
+from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted
+from topwork.finetune.network import Head, Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+
+
+class Constant(Head):
+    output: Tensor
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("output", torch.zeros(outputs))
+
+    def forward(self, features: Matrix) -> Tensor:
+        return self.output.expand(features.shape[0], -1)
+
+
+def build(task: Task, settings: Settings) -> Head:
+    return Constant(outputs=task.width, **settings)
+
+
+def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+    preprocessor, inputs = features.raw(split)
+    targets = features.lesson(inputs, split, task).train_targets
+    head = Constant(task.width)
+    head.output = task.outputs_for(task.as_vectors(targets).mean(0))
+    outputs = head.output.expand(len(split.validation), -1)
+    return Fitted(preprocessor, Network(None, head), outputs, needs_calibration=False)

@@ -1,0 +1,125 @@
+"""Let the nearest training rows vote, with k and the distance chosen on validation rows."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from topwork.finetune.encoding.bags import Matrix, Sparse, squared_norms
+from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.events import tracked
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted, Search
+from topwork.finetune.network import Head, Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+
+NEIGHBOURS = (1, 3, 5, 10, 20, 30, 50, 100)
+DISTANCES = ("cosine", "euclidean")
+MOST_NUMBERS_AT_ONCE = 2**22
+
+
+class Neighbours(Head):
+    """Holds the training rows' features and targets."""
+
+    targets: Tensor
+
+    def __init__(self, task: Task, rows: Matrix, targets: Tensor, k: int, distance: str) -> None:
+        super().__init__()
+        self.task, self.k, self.distance, self.width = task, k, distance, rows.shape[1]
+        self.register_buffer("targets", targets)
+        parts = {"values": rows} if isinstance(rows, Tensor) else rows._asdict()
+        for name in "columns", "values", "offsets":
+            self.register_buffer(name, parts.get(name))
+
+    @property
+    def settings(self) -> Settings:
+        return {
+            "k": self.k,
+            "distance": self.distance,
+            "shape": [len(self.targets), self.width],
+            "nonzeros": None if self.columns is None else len(self.get_buffer("values")),
+        }
+
+    @cached_property
+    def _stored(self) -> tuple[Matrix, Tensor]:
+        values = self.get_buffer("values")
+        rows: Matrix
+        if self.columns is None:
+            # In fp32, rounding that depends on the batch could change which rows are nearest.
+            rows = values if values.is_mps else values.double()
+        else:
+            rows = Sparse(
+                self.get_buffer("columns"), values, self.get_buffer("offsets"), self.width
+            )
+        return rows, squared_norms(rows)
+
+    def forward(self, features: Matrix) -> Tensor:
+        return self.vote(*self.nearest(features, self.k, self.distance))
+
+    def nearest(self, features: Matrix, k: int, distance: str) -> tuple[Tensor, Tensor]:
+        """The distances and places of each row's k nearest stored rows, nearest first."""
+        stored, stored_norms = self._stored
+        found = []
+        step = max(16, MOST_NUMBERS_AT_ONCE // max(stored.shape))
+        for start in range(0, features.shape[0], step):
+            rows = _dense_rows(features, start, start + step).to(stored_norms.dtype)
+            products = (stored @ rows.T.contiguous()).T
+            norms = squared_norms(rows)[:, None]
+            if distance == "cosine":
+                distances = 1 - products / (norms * stored_norms).sqrt().clamp(min=1e-12)
+            else:
+                distances = (norms + stored_norms - 2 * products).clamp(min=0).sqrt()
+            found.append(distances.float().topk(k, largest=False))
+        return torch.cat([each.values for each in found]), torch.cat(
+            [each.indices for each in found]
+        )
+
+    def vote(self, distances: Tensor, places: Tensor) -> Tensor:
+        """Nearer rows count for more."""
+        weights = 1 / (distances + 1e-3)
+        weights /= weights.sum(1, keepdim=True)
+        means = weights.new_zeros(len(weights), self.task.width)
+        for weight, place in zip(weights.T, places.T, strict=True):
+            means += weight[:, None] * self.task.as_vectors(self.targets[place])
+        return self.task.outputs_for(means)
+
+
+def build(task: Task, settings: Settings) -> Head:
+    (count, width), nonzeros = settings["shape"], settings["nonzeros"]
+    rows: Matrix
+    if nonzeros is None:
+        rows = torch.empty(count, width)
+    else:
+        columns, offsets = torch.empty(nonzeros).long(), torch.empty(count + 1).long()
+        rows = Sparse(columns, torch.empty(nonzeros), offsets, width)
+    return Neighbours(task, rows, torch.empty(count).long(), settings["k"], settings["distance"])
+
+
+def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+    preprocessor, inputs = features.raw(split)
+    lesson = features.lesson(inputs, split, task)
+    train, validation = lesson.matrices(features.hardware)
+    head = Neighbours(task, train, lesson.train_targets, 1, DISTANCES[0])
+    head.to(features.hardware.device)
+    options = [k for k in NEIGHBOURS if k <= len(split.train)]
+    search = Search()
+    for distance in tracked("searching", DISTANCES):
+        distances, places = head.nearest(validation, max(options), distance)
+        for k in options:
+            tried = head.vote(distances[:, :k], places[:, :k]).cpu()
+            if search.add({"k": k, "distance": distance}, lesson.judge(tried)):
+                head.k, head.distance, outputs = k, distance, tried
+    return Fitted(preprocessor, Network(None, head), outputs, search)
+
+
+def _dense_rows(features: Matrix, start: int, stop: int) -> Tensor:
+    if isinstance(features, Tensor):
+        return features[start:stop]
+    offsets = features.offsets[start : stop + 1]
+    held = slice(offsets[0], offsets[-1])
+    some = Sparse(
+        features.columns[held], features.values[held], offsets - offsets[0], features.width
+    )
+    return some.to_dense()

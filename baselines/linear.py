@@ -1,0 +1,19 @@
+"""Logistic regression on the raw features."""
+
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted
+from topwork.finetune.methods import probe
+from topwork.finetune.network import Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+from topwork.finetune.training.linear import solve_head
+
+build = probe.build
+
+
+def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+    preprocessor, inputs = features.raw(split)
+    lesson = features.lesson(inputs, split, task)
+    head, outputs, search = solve_head(lesson, recipe, features.hardware, per_column=False)
+    return Fitted(preprocessor, Network(None, head), outputs, search)

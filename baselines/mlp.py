@@ -1,0 +1,65 @@
+"""A ReLU network from random weights, trained by the same loop as the pretrained ones."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from topwork.finetune.encoding.bags import Matrix
+from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted
+from topwork.finetune.network import Head, LinearHead, Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+from topwork.finetune.training.loop import train
+from topwork.finetune.training.schedule import Schedule
+
+DROPOUT = 0.5
+LEARNING_RATE = 3e-3
+BATCH_SIZES = (16, 256)
+STEPS = 500
+EPOCHS = (5, 60)
+ROWS_TO_SCALE_BY = 10_000
+
+
+class Perceptron(Head):
+    def __init__(self, features: int, widths: Sequence[int], outputs: int) -> None:
+        super().__init__(features=features, widths=widths)
+        self.first = LinearHead(features, widths[0])
+        self.rest = nn.Sequential()
+        for width, next_width in pairwise([*widths, outputs]):
+            self.rest.extend(
+                nn.Sequential(nn.ReLU(), nn.Dropout(DROPOUT), nn.Linear(width, next_width))
+            )
+
+    def forward(self, features: Matrix) -> Tensor:
+        outputs: Tensor = self.rest(self.first(features))
+        return outputs
+
+
+def build(task: Task, settings: Settings) -> Head:
+    return Perceptron(outputs=task.width, **settings)
+
+
+def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+    preprocessor, inputs = features.raw(split)
+    rows = len(split.train)
+    sample = inputs.batch(split.train[:: rows // ROWS_TO_SCALE_BY + 1])
+    head = Perceptron(sample.shape[1], recipe.mlp_widths, task.width)
+    head.first.scaler.fit(sample, per_column=False)
+    head.first.scaler.scale *= sample.shape[1] ** 0.5 / DENSE_NORM
+    nn.init.normal_(head.first.weight, std=INIT)
+    network = Network(None, head).to(features.hardware.device)
+    batch_size = min(max(rows // 32, BATCH_SIZES[0]), BATCH_SIZES[1])
+    schedule = Schedule.planned(
+        recipe, rows, batch_size=batch_size, learning_rate=LEARNING_RATE, steps=STEPS, epochs=EPOCHS
+    )
+    lesson = features.lesson(inputs, split, task)
+    history, outputs = train(network, lesson, schedule, recipe, features.hardware)
+    return Fitted(preprocessor, network, outputs, history=history)
+
+
+DENSE_NORM = 10
+INIT = 0.01

@@ -1,0 +1,1 @@
+"""The library: data, encodings, backbones, training and the transfer methods."""

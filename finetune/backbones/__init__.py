@@ -1,0 +1,35 @@
+"""transformers and timm behind one interface. No code outside this folder tells them apart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from safetensors import SafetensorError
+
+from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone
+from topwork.finetune.backbones.text import TextBackbone
+from topwork.finetune.backbones.vision import TimmBackbone, TransformersVisionBackbone
+from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.examples import Modality
+
+DEFAULTS: dict[Modality, str] = {
+    "text": "sentence-transformers/all-MiniLM-L6-v2",
+    "image": "facebook/dinov2-small",
+}
+KINDS: dict[str, type[Backbone]] = {
+    "text": TextBackbone,
+    "timm": TimmBackbone,
+    "vision": TransformersVisionBackbone,
+}
+
+
+@contextmanager
+def explaining_faults(name: str, modality: Modality) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (*INCOMPATIBLE, OSError, KeyError, SafetensorError) as error:
+        raise InputError(
+            f'"{name}" cannot serve as a backbone for {modality} ({first_line(error)}). '
+            f"Give --backbone another model, such as {DEFAULTS[modality]}."
+        ) from error

@@ -1,0 +1,111 @@
+"""A pretrained network, seen as a stack of blocks and a pooling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from topwork.finetune.encoding.inputs import Batch, Inputs, Settings
+from topwork.finetune.hardware import Hardware
+
+INCOMPATIBLE = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError)
+"""What an architecture raises when it is asked for something that it cannot do."""
+
+
+class Backbone(nn.Module, ABC):
+    """Maps a batch to embeddings, [rows, width]."""
+
+    kind: ClassVar[str]
+    model: Any
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        """Load a folder from the Hub, or one that `save` wrote."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> Settings: ...
+
+    @abstractmethod
+    def learning_rate(self, blocks: int) -> float:
+        """A safe peak rate for training this many of the top blocks."""
+
+    def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
+        """The inputs, set to make the fastest batches that this backbone reads correctly."""
+        return inputs
+
+    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> AbstractContextManager[None]:
+        """Changes that make training faster. They are undone afterwards."""
+        return nullcontext()
+
+    def without_frozen_work(self, batch: Batch) -> Batch:
+        """The least of a batch that the top blocks need beside the frozen blocks' output."""
+        return batch
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        layers = [layer for layer in _stacked_layers(self.model) if _has_weights(layer)]
+        # Where a stem or a stage is a plain sequence, its single layers are not blocks.
+        return [layer for layer in layers if any(layer.children())] or layers or [self.model]
+
+    def train(self, mode: bool = True) -> Self:
+        # Dropout is slow and the inputs are noisy already. BatchNorm keeps its pretrained
+        # statistics, so that the solved head stays valid and a batch may have one row.
+        return super().train(False)
+
+
+def agree(ours: Tensor, plain: Tensor) -> bool:
+    """Whether a shortcut gave the plain pass's result, apart from fp32 rounding."""
+    return ours.shape == plain.shape and bool((ours - plain).norm() <= 2e-4 * plain.norm())
+
+
+def from_pretrained(kind: Any, folder: Path, **options: object) -> Any:
+    """A transformers model with fp32 master weights, none of them missing, and no stored code."""
+    with quiet_transformers():
+        model, report = kind.from_pretrained(
+            folder,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            attn_implementation=None,  # A config could otherwise name a kernel to download.
+            output_loading_info=True,
+            **options,
+        )
+    if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
+        raise ValueError(f"{len(missing)} of its weights are missing, such as {min(missing)}")
+    return model.eval()
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide its progress bars, and its report of the old head's weights being left behind."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_without_bar)
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(bars)
+
+
+def _without_bar(factory: Any, args: Any, kwargs: Any) -> Any:
+    return factory(*args, **{**kwargs, "disable": True})
+
+
+def _stacked_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of layers, in order."""
+    stacks = (nn.ModuleList, nn.Sequential)
+    for child in module.children():
+        if isinstance(module, stacks) and not isinstance(child, stacks):
+            yield child
+        else:
+            yield from _stacked_layers(child)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None

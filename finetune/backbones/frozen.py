@@ -1,0 +1,124 @@
+"""Run a backbone's frozen blocks once, and train its top blocks on what they gave."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone, agree
+from topwork.finetune.encoding.inputs import Batch, Inputs, Noise, moved, take
+from topwork.finetune.examples import Rows
+from topwork.finetune.hardware import Hardware
+
+
+class Resumed(NamedTuple):
+    batch: Batch
+    hidden: Tensor
+    """What the frozen blocks made of the batch."""
+
+
+class TopBlocks(nn.Module):
+    """A backbone whose frozen blocks pass their input through, with no code for any one model."""
+
+    def __init__(self, backbone: Backbone, frozen: int, extra_outputs: int | None) -> None:
+        super().__init__()
+        self.backbone, self.extra_outputs = backbone, extra_outputs
+        self.frozen_blocks, self.first_top = backbone.blocks[:frozen], [backbone.blocks[frozen]]
+
+    def forward(self, resumed: Resumed) -> Tensor:
+        hook = self.first_top[0].register_forward_pre_hook(
+            lambda _, args: (resumed.hidden, *args[1:])
+        )
+        for block in self.frozen_blocks:
+            block.forward = self._pass_through
+        try:
+            embeddings: Tensor = self.backbone(resumed.batch)
+            return embeddings
+        finally:
+            hook.remove()
+            for block in self.frozen_blocks:
+                del block.forward
+
+    def _pass_through(self, hidden: Tensor, *args: object, **kwargs: object) -> object:
+        return hidden if self.extra_outputs is None else (hidden, *[None] * self.extra_outputs)
+
+
+@dataclass
+class FrozenOutputs(Inputs):
+    """Inputs together with the frozen blocks' output for each token or picture."""
+
+    inputs: Inputs
+    backbone: Backbone
+    frozen: int
+    extra_outputs: int | None
+    """How many values a block returns after its states, or None if it returns no tuple."""
+    store: Tensor
+
+    def __post_init__(self) -> None:
+        self.sizes = self.inputs.sizes
+
+    @classmethod
+    @torch.no_grad()
+    def allocate(
+        cls, backbone: Backbone, frozen: int, inputs: Inputs, hardware: Hardware
+    ) -> Self | None:
+        """An empty cache, or None if there is no room or this backbone cannot resume from one."""
+        if not frozen:
+            return None
+        batch = moved(inputs.batch(np.arange(2)), hardware.device)
+        try:
+            with _calls(backbone.blocks[frozen]) as calls:
+                expected = backbone(batch)
+            hidden, output = calls[0]
+            extra_outputs = None if isinstance(output, Tensor) else len(output) - 1
+            resumed = Resumed(backbone.without_frozen_work(batch), hidden)
+            if not agree(TopBlocks(backbone, frozen, extra_outputs)(resumed), expected):
+                return None
+        except INCOMPATIBLE:
+            return None
+        if hidden.shape[: batch.source.ndim] != batch.source.shape:
+            return None
+        store = hardware.allocate((inputs.slots, *hidden.shape[batch.source.ndim :]), torch.float32)
+        return None if store is None else cls(inputs, backbone, frozen, extra_outputs, store)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Fill the cache from whatever batches the backbone embeds meanwhile."""
+
+        def record(_: nn.Module, args: tuple[Batch], output: object) -> None:
+            hidden, _output = calls.pop()
+            self.store[args[0].source.to(self.store.device)] = hidden.to(self.store)
+
+        with (
+            _calls(self.backbone.blocks[self.frozen]) as calls,
+            self.backbone.register_forward_hook(record),
+        ):
+            yield
+
+    @property
+    def is_padded(self) -> bool:
+        return self.inputs.is_padded
+
+    @property
+    def has_few_shapes(self) -> bool:
+        return self.inputs.has_few_shapes
+
+    def batch(self, rows: Rows, noise: Noise | None = None) -> Resumed:
+        batch = self.backbone.without_frozen_work(self.inputs.batch(rows, noise))
+        return Resumed(batch, take(self.store, batch.source))
+
+    def encoder(self, backbone: Backbone) -> TopBlocks:
+        """Make a copy of the backbone read these inputs."""
+        return TopBlocks(backbone, self.frozen, self.extra_outputs)
+
+
+@contextmanager
+def _calls(block: nn.Module) -> Iterator[list[tuple[Tensor, Any]]]:
+    """The states going into a block, and what it returns, for each call."""
+    calls: list[tuple[Tensor, Any]] = []
+    with block.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
+        yield calls

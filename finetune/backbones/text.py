@@ -1,0 +1,197 @@
+"""Text backbones: transformers encoders, and decoders such as GPT-2."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from topwork.finetune import hub
+from topwork.finetune.backbones.base import (
+    INCOMPATIBLE,
+    Backbone,
+    agree,
+    from_pretrained,
+    quiet_transformers,
+)
+from topwork.finetune.encoding.inputs import Inputs, Settings, moved
+from topwork.finetune.encoding.tokenizers import BackboneTokenizer
+from topwork.finetune.encoding.tokens import Lines, TextPreprocessor, Tokens
+from topwork.finetune.errors import InputError
+from topwork.finetune.hardware import Hardware
+
+DEFAULT_MAX_TOKENS = 256
+RATE_TIMES_SIZE = 0.5
+"""The best rate falls with width and with depth: 2e-4 for MiniLM-L6, 5e-5 for BERT-base."""
+
+
+class Packing(NamedTuple):
+    """What a model must be told to read several texts on one line."""
+
+    first_position: int
+    is_causal: bool
+
+
+class TextBackbone(Backbone):
+    kind: ClassVar[str] = "text"
+
+    def __init__(self, model: Any, pooling: str) -> None:
+        super().__init__()
+        self.model, self.pooling = model, pooling
+        self.packing: Packing | None = None
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING, AutoConfig
+
+        with quiet_transformers():
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        has_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
+        kind = (MODEL_FOR_TEXT_ENCODING_MAPPING if has_encoder else MODEL_MAPPING)[type(config)]
+        has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
+        model = from_pretrained(
+            kind, folder, **({"add_pooling_layer": False} if has_pooler else {})
+        )
+        model.config.use_cache = False
+        return cls(model, **settings)
+
+    def save(self, folder: Path) -> Settings:
+        with quiet_transformers():
+            self.model.save_pretrained(folder)
+        return {"pooling": self.pooling}
+
+    def learning_rate(self, blocks: int) -> float:
+        return float(RATE_TIMES_SIZE / (self.model.config.hidden_size * blocks))
+
+    def forward(self, lines: Lines) -> Tensor:
+        count = len(lines.lengths)
+        if lines.is_packed and self.packing:
+            context = {
+                "attention_mask": _own_text_only(lines.row, causal=self.packing.is_causal),
+                "position_ids": lines.position + self.packing.first_position,
+                **self._token_types(lines),
+            }
+        else:
+            context = {"attention_mask": (lines.row < count).long()}
+        states = self.model(input_ids=lines.ids, **context).last_hidden_state.float()
+
+        lengths = nn.functional.pad(lines.lengths, (0, 1), value=1)[lines.row]
+        if self.pooling == "mean":
+            weights = 1 / lengths
+        else:
+            weights = lines.position == (0 if self.pooling == "cls" else lengths - 1)
+        pooled = states.new_zeros(count + 1, states.shape[-1])  # The last row takes the padding.
+        weighted = (states * weights[..., None]).flatten(0, 1)
+        return pooled.index_add(0, lines.row.flatten(), weighted)[:count]
+
+    def _token_types(self, lines: Lines) -> dict[str, Tensor]:
+        """BERT's default token types are a buffer, which a packed line can be longer than."""
+        has_types = getattr(self.model.config, "type_vocab_size", 0)
+        return {"token_type_ids": torch.zeros_like(lines.ids)} if has_types else {}
+
+    @torch.no_grad()
+    def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
+        """Pack texts only if that gives what padding gives. Some models go silently wrong."""
+        assert isinstance(inputs, Tokens)
+        # The longest text shows a sliding window; the pieces of it share a line.
+        longest = inputs.batch(np.array([inputs.sizes.argmax()])).ids[0].tolist()
+        third = max(1, len(longest) // 3)
+        trial = Tokens.of([longest, longest[:third], longest[-third:]])
+        source = np.arange(trial.slots - 1)
+        padded, packed = (trial.lay_out(source, trial.sizes, pack=pack) for pack in (False, True))
+        expected = self(moved(padded, hardware.device))
+        after_padding = (getattr(self.model.config, "pad_token_id", None) or 0) + 1
+        for self.packing in Packing(0, False), Packing(after_padding, False), Packing(0, True):
+            if self._has_positions_for(len(longest)) and self._gives(expected, packed, hardware):
+                return replace(inputs, can_pack=True, few_shapes=hardware.is_cuda)
+        self.packing = None
+        return inputs
+
+    def _has_positions_for(self, length: int) -> bool:
+        """An index past a table's end cannot be caught on a GPU, so it must not be tried."""
+        limit = getattr(self.model.config, "max_position_embeddings", None) or np.inf
+        return self.packing is not None and self.packing.first_position + length <= limit
+
+    def _gives(self, expected: Tensor, lines: Lines, hardware: Hardware) -> bool:
+        try:
+            return agree(self(moved(lines, hardware.device)), expected)
+        except INCOMPATIBLE:
+            return False
+
+    @contextmanager
+    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
+        with ExitStack() as stack:
+            if hardware.device.type == "cpu" and hardware.precision == "bf16":
+                stack.enter_context(unfused_attention(self.model))
+            table = self.model.get_input_embeddings()
+            if isinstance(inputs, Tokens) and table.weight.requires_grad:
+                stack.enter_context(_only_rows(table, np.unique(inputs.ids)))
+            yield
+
+
+def load_pretrained(
+    folder: Path, name: str, tokenizer: BackboneTokenizer, max_tokens: int | None
+) -> tuple[TextBackbone, TextPreprocessor]:
+    backbone = TextBackbone.load(folder, {"pooling": _stated_pooling(folder)})
+    limit = _token_limit(backbone.model)
+    if max_tokens and limit and max_tokens > limit:
+        raise InputError(f'"{name}" reads at most {limit} tokens. Lower --max-tokens.')
+    max_tokens = max_tokens or min(DEFAULT_MAX_TOKENS, limit or DEFAULT_MAX_TOKENS)
+    # E5 was trained with this before every text that is not a passage to retrieve.
+    prefix = "query: " if "e5-" in name.lower().rpartition("/")[2] else ""
+    return backbone, TextPreprocessor(tokenizer, max_tokens, prefix)
+
+
+@contextmanager
+def unfused_attention(model: Any) -> Iterator[None]:
+    """On a CPU, the fused kernel's bf16 backward pass costs more than all the matrix products."""
+    original = model.config._attn_implementation
+    model.config._attn_implementation = "eager"
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = original
+
+
+@contextmanager
+def _only_rows(table: nn.Embedding, ids: np.ndarray) -> Iterator[None]:
+    """Shrink the embedding table to the tokens that occur, so that AdamW updates no others."""
+    whole, padding = table.weight, table.padding_idx
+    used = torch.from_numpy(ids).long().to(whole.device)
+    new_id = used.new_zeros(len(whole)).index_put_((used,), torch.arange(len(used)).to(used))
+    table.weight, table.padding_idx = nn.Parameter(whole.detach()[used]), None
+    hook = table.register_forward_pre_hook(lambda _, args: (new_id[args[0]],))
+    try:
+        yield
+    finally:
+        hook.remove()
+        whole.detach()[used] = table.weight.detach()
+        table.weight, table.padding_idx = whole, padding
+
+
+def _own_text_only(row: Tensor, *, causal: bool) -> Tensor:
+    """An additive mask, [lines, 1, length, length], that keeps attention inside each text."""
+    allowed = row[:, None, :, None] == row[:, None, None, :]
+    return torch.where(allowed.tril() if causal else allowed, 0.0, -torch.inf)
+
+
+def _stated_pooling(folder: Path) -> str:
+    """What a sentence-transformers model was trained with, in either of its two formats."""
+    stated = hub.read_settings(folder / "1_Pooling" / "config.json")
+    for flag, pooling in ("pooling_mode_cls_token", "cls"), ("pooling_mode_lasttoken", "lasttoken"):
+        if stated.get(flag) or stated.get("pooling_mode") in (pooling, [pooling]):
+            return pooling
+    return "mean"
+
+
+def _token_limit(model: Any) -> int | None:
+    positions = getattr(model.config, "max_position_embeddings", None)
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    # RoBERTa and its kin count positions from just after the padding token's id.
+    padding = getattr(table, "padding_idx", None)
+    return int(positions) - (0 if padding is None else padding + 1) if positions else None

@@ -1,0 +1,210 @@
+"""Image backbones, from timm or from transformers."""
+
+import inspect
+import json
+import math
+import re
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from topwork.finetune import hub
+from topwork.finetune.backbones.base import (
+    INCOMPATIBLE,
+    Backbone,
+    from_pretrained,
+    quiet_transformers,
+)
+from topwork.finetune.backbones.text import unfused_attention
+from topwork.finetune.encoding.inputs import Inputs, Settings
+from topwork.finetune.encoding.pixels import ImagePreprocessor, Pixels
+from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.hardware import Hardware
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+DINOV2_SIDE = 140
+"""DINOv2 loses little at this size, and costs two fifths of what it does at 224."""
+SMALLEST_SIDE = 64
+LARGEST_ENLARGEMENT = 3
+TRANSFORMER_RATE_TIMES_SIZE = 0.14
+BATCH_NORM_RATE = 3e-4
+
+
+class Expectation(NamedTuple):
+    """The images that a backbone was trained on."""
+
+    side: int
+    patch: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class VisionBackbone(Backbone):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        super().__init__()
+        self.model, self.settings = model.to(memory_format=torch.channels_last), settings
+        for name in "mean", "std":
+            self.register_buffer(
+                name, torch.tensor(settings[name]).view(-1, 1, 1), persistent=False
+            )
+
+    @classmethod
+    @abstractmethod
+    def expectation(cls, folder: Path) -> Expectation: ...
+
+    @abstractmethod
+    def embed(self, pixels: Tensor) -> Tensor: ...
+
+    def forward(self, batch: Pixels) -> Tensor:
+        pixels = (batch.floats() - self.mean) / self.std
+        return self.embed(pixels.contiguous(memory_format=torch.channels_last)).float()
+
+    def without_frozen_work(self, batch: Pixels) -> Pixels:
+        return Pixels(batch.values[:1], batch.source, None)
+
+    def learning_rate(self, blocks: int) -> float:
+        if any(isinstance(module, nn.BatchNorm2d) for module in self.modules()):
+            return BATCH_NORM_RATE
+        width = min(min(weight.shape) for weight in self._last_matrices())
+        return TRANSFORMER_RATE_TIMES_SIZE / (width * blocks)
+
+    def _last_matrices(self) -> list[Tensor]:
+        weights = [weight for weight in self.blocks[-1].parameters() if weight.ndim > 1]
+        largest = max(weight.numel() for weight in weights)
+        return [weight.flatten(1) for weight in weights if weight.numel() == largest]
+
+
+class TimmBackbone(VisionBackbone):
+    kind: ClassVar[str] = "timm"
+
+    @classmethod
+    def expectation(cls, folder: Path) -> Expectation:
+        config = hub.read_settings(folder / "config.json")
+        trained = config.get("pretrained_cfg", config)
+        patch = re.search(r"patch(\d+)", config["architecture"])
+        side = trained["input_size"][-1]
+        return Expectation(side, int(patch[1]) if patch else 32, trained["mean"], trained["std"])
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        import timm
+
+        config = hub.read_settings(folder / "config.json")
+        is_fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
+        resized = {"img_size": settings["side"]} if is_fixed else {}
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **resized)
+        model.topwork_config = config
+        return cls(model.eval(), settings)
+
+    def save(self, folder: Path) -> Settings:
+        folder.mkdir()
+        config = self.model.topwork_config
+        trained = config.get("pretrained_cfg", config)
+        kept = ("input_size", "fixed_input_size", "mean", "std", "first_conv", "classifier")
+        saved = {
+            "architecture": config["architecture"],
+            "model_args": config.get("model_args", {}),
+            "num_classes": 0,
+            "pretrained_cfg": {"num_classes": 0} | {k: trained[k] for k in kept if k in trained},
+        }
+        (folder / "config.json").write_text(json.dumps(saved, indent=2))
+        weights = {name: value.contiguous() for name, value in self.model.state_dict().items()}
+        save_file(weights, folder / "model.safetensors")
+        return self.settings
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        embeddings: Tensor = self.model(pixels)
+        return embeddings
+
+
+class TransformersVisionBackbone(VisionBackbone):
+    kind: ClassVar[str] = "vision"
+
+    @classmethod
+    def expectation(cls, folder: Path) -> Expectation:
+        config = hub.read_settings(folder / "config.json")
+        config = config.get("vision_config", config)
+        stated = hub.read_settings(folder / "preprocessor_config.json")
+        is_normalised = stated.get("do_normalize", True)
+        side, patch = config.get("image_size"), config.get("patch_size")
+        return Expectation(
+            side if isinstance(side, int) else 224,
+            patch if isinstance(patch, int) and patch > 4 else 32,
+            stated.get("image_mean", IMAGENET_MEAN) if is_normalised else (0.0,),
+            stated.get("image_std", IMAGENET_STD) if is_normalised else (1.0,),
+        )
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        from transformers import AutoConfig, AutoModel
+
+        with quiet_transformers():
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # Of a model of images and text, such as CLIP, only the half that sees.
+        config = getattr(config, "vision_config", config)
+        model = from_pretrained(AutoModel, folder, config=config)
+        if hasattr(getattr(model, "pooler", None), "dense"):
+            model.pooler = None  # ViT's is untrained in most checkpoints.
+        return cls(model, settings)
+
+    def save(self, folder: Path) -> Settings:
+        with quiet_transformers():
+            weights = {name: value.contiguous() for name, value in self.model.state_dict().items()}
+            self.model.save_pretrained(folder, state_dict=weights)
+        return self.settings
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        can_resize = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        output = self.model(pixels, **({"interpolate_pos_encoding": True} if can_resize else {}))
+        pooled: Tensor | None = output.get("pooler_output")
+        states: Tensor = output.last_hidden_state
+        if states.ndim == 4:
+            return states.mean((2, 3)) if pooled is None else pooled.flatten(1)
+        # The summary token and the mean of the patches each know things that the other does not.
+        return torch.cat([states[:, 0] if pooled is None else pooled, states[:, 1:].mean(1)], dim=1)
+
+    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> AbstractContextManager[None]:
+        is_slow = hardware.device.type == "cpu" and hardware.precision == "bf16"
+        return unfused_attention(self.model) if is_slow else nullcontext()
+
+
+def load_pretrained(
+    folder: Path, name: str, typical_side: int, image_size: int | None
+) -> tuple[VisionBackbone, ImagePreprocessor]:
+    config = hub.read_settings(folder / "config.json")
+    kind = TimmBackbone if "architecture" in config else TransformersVisionBackbone
+    expected = kind.expectation(folder)
+    is_dinov2 = "dinov2" in config.get("architecture", config.get("model_type", ""))
+    # Enlarging small pictures helps up to a point, and past it only costs time.
+    useful = max(SMALLEST_SIDE, LARGEST_ENLARGEMENT * typical_side)
+    useful = math.ceil(useful / expected.patch) * expected.patch
+    side = image_size or min(DINOV2_SIDE if is_dinov2 else expected.side, useful)
+    if "patch" in str(config.get("architecture", list(config.get("vision_config", config)))):
+        # Patches that do not fit would cut off the right and bottom edges.
+        side = math.ceil(side / expected.patch) * expected.patch
+
+    def load_at(side: int) -> tuple[VisionBackbone, ImagePreprocessor]:
+        backbone = kind.load(folder, {"side": side, "mean": expected.mean, "std": expected.std})
+        blank = torch.zeros(1, side, side, 3, dtype=torch.uint8)
+        with torch.no_grad():
+            backbone(Pixels(blank, torch.zeros(1), None))
+        return backbone, ImagePreprocessor(side)
+
+    try:
+        return load_at(side)
+    except INCOMPATIBLE as error:
+        native = load_at(expected.side)  # If this fails too, the size was not the fault.
+        if image_size:
+            raise InputError(
+                f'"{name}" cannot read images of {side} pixels ({first_line(error)}). '
+                f"Leave out --image-size, or give {expected.side}."
+            ) from error
+        return native

@@ -1,0 +1,164 @@
+"""CSV and TSV as people save them: any separator, a title above the header, empty rows."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+import pyarrow as pa
+
+from topwork.finetune.errors import InputError, counted
+from topwork.finetune.examples import Examples, folded
+
+SEPARATORS = ",;\t|"
+ONE_COLUMN = "\x1f"
+"""A separator that never occurs, so that the commas in a list of texts are just commas."""
+RECORDS_SAMPLED = 100
+MOST_CELL_CHARACTERS = 10_000_000
+
+
+class Layout(NamedTuple):
+    separator: str
+    header_line: int
+    header: list[str]
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class Damaged(Exception):
+    """A record does not fit the header."""
+
+
+def decode(path: Path) -> str:
+    guess = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if guess is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    return str(guess)
+
+
+def read(path: Path, expected: Collection[str]) -> Examples:
+    """Every cell stays text, as typed. The `expected` headings help to find the header."""
+    csv.field_size_limit(MOST_CELL_CHARACTERS)
+    lines = io.StringIO(decode(path), newline="").readlines()
+    if not any(line.strip(SEPARATORS + " \r\n") for line in lines):
+        raise InputError(f"{path} is empty. It needs a header and at least one row.")
+    layout = _layout(lines, {folded(name) for name in expected})
+    try:
+        records = _body(lines, layout)
+    except Damaged as fault:
+        raise InputError(
+            f"{path} is damaged: {fault}. A cell that holds the separator, a quote or a line "
+            "break must be in double quotes, with its own quotes doubled."
+        ) from None
+    columns, names = [], []
+    for index, name in enumerate(layout.header):
+        cells = [record.cells[index] for record in records]
+        if name.strip() or any(cells):
+            columns.append(pa.array(cells, pa.large_string()))
+            names.append(name)
+    places = [f"line {record.line}" for record in records]
+    return Examples.of(str(path), pa.table(columns, names), places)
+
+
+def _layout(lines: list[str], expected: set[str]) -> Layout:
+    """Find the separator and the header: the first record as wide as most that follow it."""
+    named, unnamed = [], []
+    for separator in (*SEPARATORS, ONE_COLUMN):
+        sample = [record for record in _sample(lines, separator) if _filled(record)]
+        for index, record in enumerate(sample):
+            layout = Layout(separator, record.line, record.cells)
+            widths = Counter(len(later.cells) for later in sample[index + 1 :] or [record])
+            agreement = widths[len(record.cells)] / widths.total()
+            is_row = _filled(record) > 1 and _filled(record) * 2 >= len(record.cells)
+            if not (is_row or separator == ONE_COLUMN):
+                continue
+            # A line of text is one column only if no separator makes a table of the file.
+            rank = (is_row and agreement > 0.5, -record.line, agreement, _filled(record))
+            if expected & {folded(cell) for cell in record.cells}:
+                named.append((rank, layout))
+            else:
+                unnamed.append((rank, layout))
+    if not (named or unnamed):
+        return Layout(",", 1, [lines[0].strip()])
+    return max(named or unnamed)[1]
+
+
+def _sample(lines: list[str], separator: str) -> list[Record]:
+    records: list[Record] = []
+    with suppress(Damaged):
+        parsed = _records(lines, separator, strict=False, spaced=True)
+        records.extend(islice(parsed, RECORDS_SAMPLED))
+    return records
+
+
+def _body(lines: list[str], layout: Layout) -> list[Record]:
+    """Read quotes as CSV defines them, or as ordinary characters where only that makes sense."""
+    try:
+        records = _rows(lines, layout, quotes=True)
+    except Damaged:
+        with suppress(Damaged):
+            return _rows(lines, layout, quotes=False)
+        raise
+    # In a plain TSV, two stray quotes can pass for one cell that swallows the rows between them.
+    if layout.separator == "\t" and any("\t" in cell for r in records for cell in r.cells):
+        with suppress(Damaged):
+            return _rows(lines, layout, quotes=False)
+    return records
+
+
+def _rows(lines: list[str], layout: Layout, *, quotes: bool) -> list[Record]:
+    width, above = len(layout.header), layout.header_line - 1
+    spaced = f"{layout.separator} " in lines[above]
+    records = _records(lines, layout.separator, above, quotes=quotes, spaced=spaced)
+    header, rows = next(records), []
+    if not quotes and header.cells != layout.header:
+        raise Damaged("its header is in quotes")
+    for record in records:
+        # With one column, "" is how writers tell an empty cell from an empty line.
+        is_empty_cell = width == 1 and record.cells == [""]
+        if record.cells == header.cells and width > 1:
+            continue  # Files joined end to end repeat their header.
+        if not (_filled(record) or is_empty_cell):
+            continue
+        if len(record.cells) < width or any(cell.strip() for cell in record.cells[width:]):
+            found = counted(len(record.cells), "cell")
+            raise Damaged(f"line {record.line} has {found}, and the header has {width}")
+        rows.append(record)
+    return rows
+
+
+def _records(
+    lines: list[str],
+    separator: str,
+    skip: int = 0,
+    *,
+    quotes: bool = True,
+    strict: bool = True,
+    spaced: bool = False,
+) -> Iterator[Record]:
+    reader = csv.reader(
+        islice(lines, skip, None),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        strict=strict,
+        skipinitialspace=spaced,
+    )
+    line = skip + 1
+    try:
+        for cells in reader:
+            yield Record(line, cells)
+            line = skip + reader.line_num + 1
+    except csv.Error as error:
+        raise Damaged(f"the record at line {line} cannot be read ({error})") from None
+
+
+def _filled(record: Record) -> int:
+    return sum(1 for cell in record.cells if cell.strip())

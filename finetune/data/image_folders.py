@@ -1,0 +1,123 @@
+"""Images in a folder or a zip, labelled by the folders that they lie in."""
+
+import os
+import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import pyarrow as pa
+
+from topwork.finetune.data.images import IMAGE, Cell
+from topwork.finetune.errors import InputError, quoted
+from topwork.finetune.events import notice
+from topwork.finetune.examples import Examples
+
+PART_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "dev": "validation",
+    "test": "test",
+    "testing": "test",
+}
+SYSTEM_NAMES = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
+DOCUMENT_ENDINGS = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".pdf", ".parquet"}
+"""Beside the class folders, these are notes on the data. Inside one, they are reported."""
+
+Folders = tuple[str, ...]
+
+
+def read_folder(root: Path) -> Examples:
+    files: dict[str, Cell] = {}
+    folders = []
+    for parent, children, names in os.walk(root, followlinks=True):
+        here = Path(parent)
+        children[:] = [name for name in children if not _is_clutter(name)]
+        folders.append(here.relative_to(root).as_posix())
+        for name in names:
+            files[(here / name).relative_to(root).as_posix()] = {
+                "file": str(here.absolute() / name)
+            }
+    return _examples(str(root), files, folders)
+
+
+def read_zip(path: Path) -> Examples:
+    """Members are read in place. Nothing is unpacked to disk."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except zipfile.BadZipFile as error:
+        raise InputError(f"{path} is not a whole zip file ({error}). Make it again.") from None
+    files: dict[str, Cell] = {
+        _member_path(member): {"file": str(path.absolute()), "member": member.filename}
+        for member in members
+        if not member.is_dir()
+    }
+    return _examples(str(path), files, [_member_path(m) for m in members if m.is_dir()])
+
+
+def _member_path(member: zipfile.ZipInfo) -> str:
+    name = member.filename.replace("\\", "/")
+    # Many tools write UTF-8 names without the flag that says so, and zipfile then reads cp437.
+    if not member.flag_bits & 0x800:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return str(PurePosixPath(name))
+
+
+def _examples(name: str, files: dict[str, Cell], folders: Iterable[str]) -> Examples:
+    paths = sorted(path for path in files if not _is_clutter(path))
+    pictures = [path for path in paths if not _is_document(path)]
+    if not pictures:
+        raise InputError(
+            f"{name} holds no images. Give a table file, or a folder or zip of images "
+            "with one folder per class."
+        )
+    wrappers, has_parts = _layout(name, {PurePosixPath(path).parent.parts for path in pictures})
+    depth = wrappers + has_parts
+
+    def class_of(folders: Folders) -> str | None:
+        return folders[depth] if len(folders) > depth else None
+
+    parents = {path: PurePosixPath(path).parent.parts for path in paths}
+    paths = [path for path in paths if class_of(parents[path]) or not _is_document(path)]
+    labels = [class_of(parents[path]) for path in paths]
+    named = {class_of(PurePosixPath(path).parts) for path in folders if not _is_clutter(path)}
+    if empty := sorted(filter(None, named - set(labels))):
+        notice(f"These folders in {name} hold no images, and are not classes: {quoted(empty)}.")
+
+    images = pa.array([files[path] for path in paths], IMAGE)
+    table = pa.table({"path": paths, "image": images, "label": pa.array(labels, pa.string())})
+    above = [parents[path][wrappers:depth] for path in paths]
+    parts = [PART_NAMES.get(folder[0].lower()) if folder else None for folder in above]
+    return Examples.of(name, table, paths, parts)
+
+
+def _layout(name: str, parents: set[Folders]) -> tuple[int, bool]:
+    """How many folders merely wrap the rest, and whether train/, val/ and test/ come next."""
+    wrappers = 0
+    while len({p[:1] for p in parents if p}) == 1 and any(len(p) > 1 for p in parents):
+        parents = {p[1:] for p in parents}
+        wrappers += 1
+    tops = {p[0] for p in parents if p}
+    parts = {top for top in tops if top.lower() in PART_NAMES}
+    has_parts = len(parts) > 1 and (parts == tops or any(p[0] in parts for p in parents if p[1:]))
+    if has_parts and parts != tops:
+        raise InputError(
+            f"{name} has the split folders {quoted(sorted(parts))} beside "
+            f"{quoted(sorted(tops - parts))}. Move the latter into a split, or out of {name}."
+        )
+    return wrappers, has_parts
+
+
+def _is_clutter(path: str) -> bool:
+    parts = PurePosixPath(path).parts
+    return any(part.startswith(".") or part.lower() in SYSTEM_NAMES for part in parts)
+
+
+def _is_document(path: str) -> bool:
+    file = PurePosixPath(path.lower())
+    return file.suffix in DOCUMENT_ENDINGS or file.name in ("readme", "license", "licence")

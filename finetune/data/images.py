@@ -1,0 +1,143 @@
+"""Image cells, and the pictures that they hold."""
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from topwork.finetune.errors import InputError, first_line
+
+T = TypeVar("T")
+Cell = dict[str, bytes | str | None]
+
+IMAGE = pa.struct({"bytes": pa.large_binary(), "file": pa.string(), "member": pa.string()})
+"""An image's own bytes, or the file (and the member, in a zip) to read them from when needed."""
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
+"""Pillow knows more, but hands some of them to outside programs."""
+MOST_FILE_BYTES = 2**29
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,  # An encrypted member of a zip.
+    zipfile.BadZipFile,
+    zlib.error,
+    Image.DecompressionBombError,
+)
+
+
+class Unreadable(str):
+    """Why an image could not be read."""
+
+
+def holds_images(column: pa.ChunkedArray) -> bool:
+    kind = column.type
+    if kind == IMAGE:
+        return True
+    if pa.types.is_struct(kind):
+        return "bytes" in kind.names
+    if not _is_binary(kind):
+        return False
+    # Some Parquet writers store text as bytes too.
+    sample = as_cells(column.drop_null()[:20])
+    return any(not isinstance(size, Unreadable) for size in map_files(longest_side, sample))
+
+
+def as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if column.type == IMAGE:
+        return column
+    data = pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column
+    nothing = pa.nulls(len(column), pa.string())
+    fields = [data.cast(pa.large_binary()).combine_chunks(), nothing, nothing]
+    return pa.chunked_array([pa.StructArray.from_arrays(fields, fields=list(IMAGE))])
+
+
+def cell_of(image: object) -> Cell:
+    """A cell for an image that a Python caller holds: bytes, a path, pixels or a Pillow image."""
+    if isinstance(image, np.ndarray):
+        if image.dtype not in (np.uint8, np.uint16):
+            raise InputError(f"Pixels must be uint8, from 0 to 255. These are {image.dtype}.")
+        image = Image.fromarray(image)
+    if isinstance(image, Image.Image):
+        _as_seen(image).save(file := io.BytesIO(), "PNG", compress_level=0)
+        image = file.getvalue()
+    if isinstance(image, dict):
+        image = image.get("bytes") or image.get("path")
+    if isinstance(image, str | os.PathLike):
+        return {"file": str(Path(image).absolute())}
+    return {"bytes": image if isinstance(image, bytes) else None}
+
+
+def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T | Unreadable]:
+    """Apply a function to each image file's bytes, on every core."""
+
+    def apply(cell: Cell | None) -> T | Unreadable:
+        try:
+            return function(_file_bytes(cell or {}, archives))
+        except UnidentifiedImageError:
+            return Unreadable("it is not an image in a known format")
+        except DECODING_ERRORS as error:
+            return Unreadable(first_line(error))
+
+    def apply_to_run(start: int) -> list[T | Unreadable]:
+        return [apply(cell) for cell in cells[start : start + run].to_pylist()]
+
+    run = max(1, min(64, len(cells) // CORES))
+    zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
+    with ExitStack() as stack:
+        names = zipped.unique().to_pylist()
+        archives = {name: stack.enter_context(zipfile.ZipFile(name)) for name in names}
+        pool = stack.enter_context(ThreadPoolExecutor(CORES))
+        return [each for done in pool.map(apply_to_run, range(0, len(cells), run)) for each in done]
+
+
+def longest_side(file: bytes) -> int:
+    return max(Image.open(io.BytesIO(file), formats=FORMATS).size)
+
+
+def decode(file: bytes, side: int) -> np.ndarray:
+    """The whole picture, stretched to a square of RGB bytes."""
+    image = Image.open(io.BytesIO(file), formats=FORMATS)
+    image.draft(None, (side, side))  # A JPEG decodes much faster at a fraction of its size.
+    return np.asarray(_as_seen(image).resize((side, side), Image.Resampling.BICUBIC))
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    """What a viewer would show on a white page."""
+    ImageOps.exif_transpose(image := image.copy(), in_place=True)
+    if image.mode.startswith("I") or image.mode == "F":
+        levels = np.asarray(image, np.float32)
+        white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
+        image = Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        page = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(page, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _file_bytes(cell: Cell, archives: dict[str, zipfile.ZipFile]) -> bytes:
+    data, file, member = cell.get("bytes"), cell.get("file"), cell.get("member")
+    if isinstance(file, str):
+        with archives[file].open(str(member)) if member else Path(file).open("rb") as stream:
+            data = stream.read(MOST_FILE_BYTES + 1)
+    if not isinstance(data, bytes) or not data:
+        raise ValueError("the image is empty")
+    if len(data) > MOST_FILE_BYTES:
+        raise ValueError(f"the file is over the limit of {MOST_FILE_BYTES >> 20} MiB")
+    return data
+
+
+def _is_binary(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))

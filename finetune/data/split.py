@@ -1,0 +1,82 @@
+"""A seeded, stratified split that keeps related rows on one side."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from topwork.finetune.errors import InputError
+from topwork.finetune.examples import Rows, Split
+from topwork.finetune.recipe import Recipe
+
+ENOUGH_HELD_OUT = 200
+"""Under this many rows a score is mostly noise, so a small set holds out up to a fifth."""
+MOST_HELD_OUT = {"validation": 5_000, "test": 20_000}
+"""More rows than these would change no choice and hardly narrow an interval."""
+
+
+def linked(keys: Sequence[np.ndarray]) -> np.ndarray:
+    """Number the groups that form when rows sharing any non-empty key are joined."""
+    count = len(keys[0])
+    links = []
+    for column in keys:
+        first: dict[str, int] = {}
+        links += [first.setdefault(key, row) if key else row for row, key in enumerate(column)]
+    rows = np.tile(np.arange(count), len(keys))
+    graph = coo_array((np.ones(len(links), bool), (rows, links)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1])
+
+
+def make_split(strata: np.ndarray, groups: np.ndarray, parts: np.ndarray, recipe: Recipe) -> Split:
+    """Keep the `parts` that the user gave, and cut any that is missing from the other rows."""
+    given = {part: np.flatnonzero(parts == part) for part in ("validation", "test")}
+    pool = np.flatnonzero((parts != "validation") & (parts != "test"))
+    shares = {"test": recipe.test_share, "validation": recipe.validation_share}
+    wanted = {
+        part: share * len(pool) if share else _default_size(part, len(pool))
+        for part, share in shares.items()
+        if not len(given[part])
+    }
+    if sum(wanted.values()) >= len(pool):
+        raise InputError("The validation and test shares leave no rows to train on. Lower them.")
+    rng = np.random.default_rng(recipe.seed)
+    for part, size in wanted.items():
+        held = _hold_out(strata[pool], groups[pool], max(size, 1), rng)
+        if not held.any():
+            raise InputError(
+                f"There are too few distinct rows to hold out any for {part}: copies of a row, "
+                "and rows of one group, stay together, and every class must be trained on. "
+                "Add rows, about ten or more to a class."
+            )
+        given[part], pool = pool[held], pool[~held]
+    return Split(pool, given["validation"], given["test"])
+
+
+def _default_size(part: str, rows: int) -> float:
+    return min(max(0.1 * rows, ENOUGH_HELD_OUT), 0.2 * rows, MOST_HELD_OUT[part])
+
+
+def _hold_out(strata: np.ndarray, groups: Rows, size: float, rng: np.random.Generator) -> Rows:
+    """A mask of about `size` rows: whole groups, from each stratum in proportion."""
+    _, first, group_of, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    shuffled = rng.permutation(len(sizes))
+    # The last group in which each stratum occurs is never held out, so all are trained on.
+    last = np.zeros(strata.max() + 1, int)
+    np.maximum.at(last, strata, shuffled[group_of])
+    protected = np.isin(shuffled, last[np.unique(strata)])
+
+    held = np.zeros(len(sizes), bool)
+    order = np.lexsort((shuffled, strata[first]))
+    owed = 0.0  # Carried from one stratum to the next, so that their roundings cancel.
+    for members in np.split(order, np.flatnonzero(np.diff(strata[first][order])) + 1):
+        owed += sizes[members].sum() * size / len(groups)
+        for group in members[~protected[members]]:
+            if sizes[group] <= 2 * owed:
+                held[group] = True
+                owed -= sizes[group]
+    if not held.any() and not protected.all():
+        held[np.argmin(np.where(protected, np.inf, sizes))] = True
+    return held[group_of]

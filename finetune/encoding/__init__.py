@@ -1,0 +1,1 @@
+"""Rows become tensors. Baselines and pretrained methods share this code."""

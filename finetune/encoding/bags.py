@@ -1,0 +1,159 @@
+"""Texts for the baselines: one-hot tokens and token pairs, summed sparsely with TF-IDF weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from safetensors.numpy import load_file, save_file
+from scipy import sparse
+from torch import Tensor
+from torch.nn import functional
+
+from topwork.finetune.encoding.inputs import Inputs, Noise, Preprocessor, Settings
+from topwork.finetune.encoding.tokenizers import Tokenizer, load_tokenizer
+from topwork.finetune.encoding.tokens import texts_of, tokenize
+from topwork.finetune.examples import Rows
+from topwork.finetune.hardware import Hardware
+
+PAIR_WEIGHT = 0.4
+"""Pairs are rarer than tokens, so at full weight they drown them. Chosen on validation rows."""
+MOST_TERMS = 2**16
+MOST_CHARACTERS = 100_000
+TOKENS = 2**24
+"""More than any vocabulary has, so that one number can name a token or a pair."""
+
+
+class Sparse(NamedTuple):
+    """A matrix in compressed rows, multiplied by a kernel that every device has."""
+
+    columns: Tensor
+    values: Tensor
+    offsets: Tensor
+    width: int
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array) -> Self:
+        parts = matrix.indices.astype(np.int64), matrix.data, matrix.indptr.astype(np.int64)
+        columns, values, offsets = map(torch.from_numpy, parts)
+        return cls(columns, values, offsets, matrix.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.offsets) - 1, self.width
+
+    @property
+    def rows(self) -> Tensor:
+        """The row of each value."""
+        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return functional.embedding_bag(
+            self.columns,
+            dense,
+            self.offsets,
+            mode="sum",
+            per_sample_weights=self.values,
+            include_last_offset=True,
+        )
+
+    def t(self) -> "Sparse":
+        columns, order = self.columns.sort(stable=True)
+        offsets = torch.searchsorted(columns, torch.arange(self.width + 1, device=columns.device))
+        return Sparse(self.rows[order], self.values[order], offsets, self.shape[0])
+
+    def to_dense(self) -> Tensor:
+        return self.values.new_zeros(self.shape).index_put_((self.rows, self.columns), self.values)
+
+
+Matrix = Tensor | Sparse
+
+
+def squared_norms(matrix: Matrix) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return torch.linalg.vector_norm(matrix, dim=1).square()
+    squares = matrix._replace(values=matrix.values.square())
+    return (squares @ matrix.values.new_ones(matrix.width, 1))[:, 0]
+
+
+@dataclass
+class Bags(Inputs):
+    matrix: sparse.csr_array
+
+    def __post_init__(self) -> None:
+        self.sizes = np.ones(self.matrix.shape[0], int)
+
+    @property
+    def has_few_shapes(self) -> bool:
+        return False
+
+    def batch(self, rows: Rows, noise: Noise | None = None) -> Sparse:
+        return Sparse.of(self.matrix[rows])
+
+
+class TermCounts(NamedTuple):
+    terms: np.ndarray
+    """Sorted. A token is its id, and a pair is (first + 1) * TOKENS + second."""
+    counts: sparse.csr_array  # [texts, terms]
+
+
+def count_terms(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
+    def encode_some(texts: Sequence[str]) -> list[list[int]]:
+        # Byte-level tokenizers would tell "Card", " Card" and " card" apart.
+        evened = [" " + " ".join(text[:MOST_CHARACTERS].lower().split()) for text in texts]
+        return tokenizer.encode(evened)
+
+    ids, lengths = tokenize(texts_of(table), encode_some)
+    rows = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    adjacent = rows[1:] == rows[:-1]
+    pairs = (ids[:-1][adjacent].astype(np.int64) + 1) * TOKENS + ids[1:][adjacent]
+    terms, columns = np.unique(np.concatenate([ids, pairs]), return_inverse=True)
+    places = np.concatenate([rows, rows[1:][adjacent]]), columns
+    ones = np.ones(len(columns), np.float32)
+    return TermCounts(terms, sparse.csr_array((ones, places), shape=(len(lengths), len(terms))))
+
+
+@dataclass(frozen=True)
+class BagPreprocessor(Preprocessor):
+    kind: ClassVar[str] = "bags"
+    FILE: ClassVar[str] = "terms.safetensors"
+    tokenizer: Tokenizer
+    terms: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def fit(cls, tokenizer: Tokenizer, counted: TermCounts, rows: Rows) -> Self:
+        texts_with = np.bincount(counted.counts[rows].indices, minlength=len(counted.terms))
+        is_pair = counted.terms >= TOKENS
+        kept = np.flatnonzero(texts_with > is_pair)  # A pair must occur in two texts.
+        kept = np.sort(kept[np.argsort(-texts_with[kept], kind="stable")[:MOST_TERMS]])
+        rarity = np.log((1 + len(rows)) / (1 + texts_with[kept])) + 1
+        weights = rarity * np.where(is_pair[kept], PAIR_WEIGHT, 1)
+        return cls(tokenizer, counted.terms[kept], weights.astype(np.float32))
+
+    def encode(self, table: pa.Table, hardware: Hardware) -> Bags:
+        return self.weigh(count_terms(self.tokenizer, table))
+
+    def weigh(self, counted: TermCounts) -> Bags:
+        """Each row has unit length, or is zero if none of its terms is known."""
+        _, theirs, ours = np.intersect1d(
+            counted.terms, self.terms, assume_unique=True, return_indices=True
+        )
+        known = counted.counts[:, theirs].tocoo()
+        columns = ours[known.col]
+        values = (1 + np.log(known.data)) * self.weights[columns]
+        values /= np.sqrt(np.bincount(known.row, values**2))[known.row]
+        shape = known.shape[0], len(self.terms)
+        return Bags(sparse.csr_array((values, (known.row, columns)), shape=shape))
+
+    def save(self, folder: Path) -> Settings:
+        self.tokenizer.save(folder)
+        save_file({"terms": self.terms, "weights": self.weights}, folder / self.FILE)
+        return {}
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        return cls(load_tokenizer(folder), **load_file(folder / cls.FILE))

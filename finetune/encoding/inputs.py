@@ -1,0 +1,119 @@
+"""What every encoding provides: a preprocessor, the encoded rows, and batches of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from topwork.finetune.examples import Rows
+from topwork.finetune.hardware import Hardware
+
+Batch = Any
+"""A tensor, or a named tuple of batches and plain settings."""
+Settings = dict[str, Any]
+"""What a part of a model keeps in model.json."""
+
+
+class Noise(NamedTuple):
+    """Asks for a training batch, varied a little so that it is harder to memorise."""
+
+    rng: np.random.Generator
+    augment: bool
+
+
+class UnreadableRows(Exception):
+    def __init__(self, reasons: dict[int, str]) -> None:
+        self.reasons = reasons
+
+
+class Inputs(ABC):
+    """Encoded rows."""
+
+    sizes: np.ndarray
+    """What each row costs to compute, in tokens or their like."""
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether every row of a training batch costs as much as its longest."""
+        return False
+
+    @property
+    def has_few_shapes(self) -> bool:
+        """Whether training batches come in few enough shapes to prepare for each."""
+        return True
+
+    @property
+    def slots(self) -> int:
+        """The number of places that a batch's `source` can point to."""
+        return len(self.sizes)
+
+    @abstractmethod
+    def batch(self, rows: Rows, noise: Noise | None = None) -> Batch: ...
+
+
+class Preprocessor(ABC):
+    """Rows to tensors: the same object in training and in prediction."""
+
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
+        """Encode the input columns, or raise UnreadableRows."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> Settings: ...
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, settings: Settings) -> Self: ...
+
+
+@dataclass
+class Vectors(Inputs):
+    """One dense vector for each row."""
+
+    values: Tensor
+
+    def __post_init__(self) -> None:
+        self.sizes = np.ones(len(self.values), int)
+
+    def batch(self, rows: Rows, noise: Noise | None = None) -> Tensor:
+        return take(self.values, torch.from_numpy(rows))
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    return values[index.to(values.device, non_blocking=True)]
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each run starts when runs of these lengths lie end to end, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges start, ..., start + length - 1, end to end."""
+    return np.repeat(starts - offsets_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
+
+
+def tensors_in(batch: Batch) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, tuple):
+        for part in batch:
+            yield from tensors_in(part)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    if isinstance(batch, tuple):
+        return type(batch)(*(map_tensors(function, part) for part in batch))
+    return function(batch) if isinstance(batch, Tensor) else batch
+
+
+def moved(batch: Batch, device: torch.device) -> Batch:
+    return map_tensors(lambda part: part.to(device, non_blocking=device.type == "cuda"), batch)

@@ -1,0 +1,151 @@
+"""A backbone's own tokenizer, or a tiktoken encoding, behind one interface."""
+
+import base64
+import json
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import tokenizers
+
+from topwork.finetune import hub
+from topwork.finetune.errors import InputError, first_line, listed
+
+if TYPE_CHECKING:
+    import tiktoken
+
+DOWNLOAD_SECONDS = 120
+GPT2_REPOSITORY = "openai-community/gpt2"
+
+
+class BackboneTokenizer:
+    FILE = "tokenizer.json"
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        # Files may bake in their own padding and limit.
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = True  # A text that spells "[SEP]" is still only text.
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def of_backbone(cls, folder: Path, name: str) -> Self:
+        from transformers import AutoTokenizer
+
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = loaded.backend_tokenizer
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+            raise InputError(
+                f'The backbone "{name}" has no fast tokenizer ({first_line(error)}). '
+                "Give --backbone a text model."
+            ) from error
+        # Without vocabulary files, transformers makes a tokenizer that knows no words.
+        if tokenizer.get_vocab_size() <= len(loaded.all_special_tokens):
+            raise InputError(f'The backbone "{name}" has no vocabulary. Add its tokenizer files.')
+        return cls(tokenizer)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(tokenizers.Tokenizer.from_file(str(folder / cls.FILE)))
+
+    def save(self, folder: Path) -> None:
+        (folder / self.FILE).write_text(self._tokenizer.to_str(), encoding="utf-8")
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def markers(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the backbone expects before and after a text."""
+        example = self._tokenizer.encode("a")
+        words = [i for i, special in enumerate(example.special_tokens_mask) if not special]
+        return example.ids[: words[0]], example.ids[words[-1] + 1 :]
+
+
+class TiktokenTokenizer:
+    FILE = "tiktoken.json"
+
+    def __init__(self, name: str, pattern: str, ranks: dict[bytes, int]) -> None:
+        import tiktoken
+
+        self._name, self._pattern, self._ranks = name, pattern, ranks
+        self._encoding = tiktoken.Encoding(
+            name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """The encoding with this name, or the one that the model with this name uses."""
+        import tiktoken
+
+        known = tiktoken.list_encoding_names()
+        encoding_name = name.lower()
+        with suppress(KeyError):
+            encoding_name = tiktoken.encoding_name_for_model(encoding_name)
+        if encoding_name not in known:
+            raise InputError(
+                f'--tokenizer "{name}" is not a tiktoken encoding ({listed(known)}) '
+                "or a model that tiktoken knows, such as gpt-4o."
+            )
+        if encoding_name in ("gpt2", "r50k_base"):
+            return cls._gpt2()
+        encoding = _download(encoding_name)
+        return cls(encoding.name, encoding._pat_str, encoding._mergeable_ranks)
+
+    @classmethod
+    def _gpt2(cls) -> Self:
+        """From the Hub, so that its mirrors and offline cache serve this vocabulary too."""
+        from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+        from tiktoken_ext.openai_public import r50k_pat_str
+
+        folder = hub.fetch(GPT2_REPOSITORY, weights=False)
+        files = str(folder / "merges.txt"), str(folder / "vocab.json")
+        return cls("gpt2", r50k_pat_str, data_gym_to_mergeable_bpe_ranks(*files))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = json.loads((folder / cls.FILE).read_bytes())
+        ranks = {base64.b64decode(token): rank for token, rank in saved["ranks"].items()}
+        return cls(saved["name"], saved["pattern"], ranks)
+
+    def save(self, folder: Path) -> None:
+        ranks = {base64.b64encode(token).decode(): rank for token, rank in self._ranks.items()}
+        saved = {"name": self._name, "pattern": self._pattern, "ranks": ranks}
+        (folder / self.FILE).write_text(json.dumps(saved))
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._encoding.encode_ordinary(text) for text in texts]
+
+
+Tokenizer = BackboneTokenizer | TiktokenTokenizer
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    is_tiktoken = (folder / TiktokenTokenizer.FILE).exists()
+    return TiktokenTokenizer.load(folder) if is_tiktoken else BackboneTokenizer.load(folder)
+
+
+def _download(name: str) -> "tiktoken.Encoding":
+    """tiktoken downloads with no time-out, so it does so in a thread that can be left behind."""
+    import tiktoken
+
+    result: Future[tiktoken.Encoding] = Future()
+
+    def get() -> None:
+        try:
+            result.set_result(tiktoken.get_encoding(name))
+        except (OSError, ValueError) as error:
+            result.set_exception(error)
+
+    threading.Thread(target=get, daemon=True).start()
+    try:
+        return result.result(DOWNLOAD_SECONDS)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f'The tiktoken vocabulary "{name}" could not be downloaded ({type(error).__name__}). '
+            "Check the network, point TIKTOKEN_CACHE_DIR at a copy, or leave out --tokenizer."
+        ) from error

@@ -1,0 +1,85 @@
+"""How the library reports progress without printing: it emits events to whoever listens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Event:
+    """Something that happened during a job."""
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """Something that the user should know about their data or results."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    stage: str
+    done: int
+    total: int
+
+
+Listener = Callable[[Event], None]
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    notices: list[str] = []
+
+    def collect(event: Event) -> None:
+        if isinstance(event, Notice) and event.text not in notices:
+            notices.append(event.text)
+
+    with listening(collect):
+        yield notices
+
+
+def emit(event: Event) -> None:
+    for listener in _listeners.get():
+        listener(event)
+
+
+def notice(text: str) -> None:
+    emit(Notice(text))
+
+
+@contextmanager
+def stage(name: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each of `total` steps. The stage may end early."""
+    done = 0
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        emit(Progress(name, done, total))
+
+    emit(Progress(name, 0, total))
+    try:
+        yield advance
+    finally:
+        emit(Progress(name, total, total))
+
+
+def tracked(name: str, items: Sequence[T]) -> Iterator[T]:
+    with stage(name, len(items)) as advance:
+        for item in items:
+            yield item
+            advance()

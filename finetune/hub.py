@@ -1,0 +1,81 @@
+"""A model's name or path becomes a local folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from topwork.finetune.errors import InputError, first_line
+
+SETTINGS_FILES = ["*.json", "*.txt", "*.model"]
+OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
+WEIGHT_FORMATS = ["model*.safetensors", "pytorch_model*.bin"]
+"""In order of preference. The second is read as tensors only, never as code."""
+
+
+def fetch(name: str, *, weights: bool) -> Path:
+    """The folder that holds a model's settings and tokenizer, and its weights if asked."""
+    if (local := Path(name).expanduser()).is_dir():
+        if not (local / "config.json").is_file():
+            raise InputError(
+                f"The backbone folder {name} has no config.json. "
+                "Give a folder that transformers or timm saved."
+            )
+        return local
+    repository = _repository(name)
+    if not weights:
+        return _download(repository, SETTINGS_FILES)
+    for pattern in WEIGHT_FORMATS:
+        folder = _download(repository, [*SETTINGS_FILES, pattern])
+        if any(folder.glob(pattern)):
+            return folder
+    raise InputError(
+        f'No weights of "{name}" could be downloaded. Check the network, '
+        "or give --backbone a model with PyTorch weights or a local folder."
+    )
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files, or nothing if the model has no such file."""
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _repository(name: str) -> str:
+    """timm's short names, such as resnet18, stand for repositories."""
+    if "/" in name or "-" in name:
+        return name
+    import timm
+
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # A known architecture with an unknown tag.
+        return name
+    return config.hf_hub_id if config and config.hf_hub_id else name
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class BarIfSlow(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
+
+    try:
+        folder = snapshot_download(
+            repository,
+            allow_patterns=patterns,
+            ignore_patterns=OTHER_RUNTIMES,
+            tqdm_class=BarIfSlow,
+        )
+    except (OSError, errors.HFValidationError) as error:
+        reason = error.__cause__ or error
+        if isinstance(reason, errors.HfHubHTTPError | errors.HFValidationError):
+            raise InputError(
+                f'The backbone "{repository}" is neither a folder nor a model that the Hugging '
+                "Face Hub will serve. Check the spelling; a private model needs HF_TOKEN."
+            ) from error
+        raise InputError(
+            f'"{repository}" could not be downloaded from the Hugging Face Hub '
+            f"({first_line(reason)}). Check the network, or give --backbone a local folder."
+        ) from error
+    return Path(folder)

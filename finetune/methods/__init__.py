@@ -1,0 +1,1 @@
+"""The depths of transfer learning, one file each."""

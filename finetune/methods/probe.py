@@ -1,0 +1,25 @@
+"""A linear head on the frozen embeddings."""
+
+from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted
+from topwork.finetune.network import Head, LinearHead, Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+from topwork.finetune.training.linear import solve_head
+
+
+def build(task: Task, settings: Settings) -> Head:
+    return LinearHead(outputs=task.width, **settings)
+
+
+def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+    backbone, preprocessor, _ = features.pretrained()
+    lesson = features.lesson(features.embedded().embeddings, split, task)
+    # top and full start from this head, so it is solved once for all three.
+    head, outputs, search = features.once(
+        ("probe", split.train.tobytes()),
+        lambda: solve_head(lesson, recipe, features.hardware, per_column=True),
+    )
+    return Fitted(preprocessor, Network(backbone, head), outputs, search)

@@ -1,0 +1,1 @@
+"""The one training loop, and the solvers that fit heads without it."""

@@ -1,0 +1,36 @@
+"""Run a network over rows, with no gradients."""
+
+import torch
+from torch import Tensor, nn
+
+from topwork.finetune.encoding.inputs import Inputs, moved
+from topwork.finetune.errors import Diverged
+from topwork.finetune.events import tracked
+from topwork.finetune.examples import Rows
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.training.batching import longest_first
+
+CPU_BATCH_TOKENS = 1_024
+"""Small enough for a batch's activations to stay in the processor's cache."""
+GPU_BATCH_TOKENS = 32_768
+MOST_BATCH_ROWS = 1_024
+
+
+@torch.no_grad()
+def outputs_of(
+    network: nn.Module, inputs: Inputs, rows: Rows, hardware: Hardware, stage: str | None = None
+) -> Tensor:
+    """The outputs in the order of `rows`, in fp32 on the CPU."""
+    network.eval()
+    budget = GPU_BATCH_TOKENS if hardware.is_cuda else CPU_BATCH_TOKENS
+    batches = longest_first(inputs.sizes[rows], budget, MOST_BATCH_ROWS)
+    outputs = None
+    with hardware.autocast():
+        for places in tracked(stage, batches) if stage else batches:
+            some = network(moved(inputs.batch(rows[places]), hardware.device))
+            if outputs is None:
+                outputs = torch.empty(len(rows), some.shape[1])
+            outputs[places] = some.float().cpu()
+    if outputs is None or not outputs.isfinite().all():
+        raise Diverged(f"its outputs are not finite numbers in {hardware.precision}")
+    return outputs

@@ -1,0 +1,89 @@
+"""Fit a linear head with L-BFGS, choosing its penalty on validation rows."""
+
+import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from topwork.finetune.encoding.bags import Matrix, squared_norms
+from topwork.finetune.events import tracked
+from topwork.finetune.fitted import Search
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.network import LinearHead
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+from topwork.finetune.training.lesson import Lesson
+
+INVERSE_PENALTIES = (0.3, 1, 3, 10, 30, 100, 300, 1_000)
+"""As scikit-learn's C for rows of unit length. Each solution is the start of the next."""
+MOST_ITERATIONS = 100
+
+
+class Solution(NamedTuple):
+    head: LinearHead
+    outputs: Tensor
+    """On the validation rows."""
+    search: Search
+
+
+def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column: bool) -> Solution:
+    """`per_column` gives each feature unit variance; otherwise they keep their proportions."""
+    train, validation = lesson.matrices(hardware)
+    head = LinearHead(train.shape[1], lesson.task.width).to(hardware.device)
+    head.scaler.fit(train, per_column=per_column)
+    train = head.scaler(train)
+    targets = lesson.train_targets.to(hardware.device)
+    unit = squared_norms(train).mean().item() / len(targets)
+    is_given = recipe.l2 is not None or recipe.l1 > 0
+    penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
+
+    search, solutions = Search(), []
+    for l2 in tracked("solving", penalties):
+        minimise(head, train, targets, lesson.task, recipe.l1, l2)
+        with torch.no_grad():
+            outputs = head(validation).cpu()
+        solutions.append((copy.deepcopy(head), outputs))
+        search.add({"l2": l2}, lesson.judge(outputs))
+        # The loss is smooth in the penalty, so it shows the way better than a few rows' score.
+        losses = [trial.loss for trial in search.trials]
+        search.chosen = losses.index(min(losses))
+        if search.chosen < len(losses) - 1:
+            break
+    return Solution(*solutions[search.chosen], search)
+
+
+def minimise(
+    head: LinearHead, features: Matrix, targets: Tensor, task: Task, l1: float, l2: float
+) -> None:
+    """Minimise the mean loss + l1 * |W| + l2 / 2 * W², from the head's present weights."""
+    transposed = features.t()
+    # |W| has no gradient at zero. As the least (U² + V²) / 2 with U * V = W, it is smooth.
+    gains = torch.ones_like(head.weight, requires_grad=True)
+    variables = [head.weight, head.bias, *([gains] if l1 else [])]
+    optimizer = torch.optim.LBFGS(
+        variables,
+        max_iter=MOST_ITERATIONS * (10 if l1 else 1),
+        history_size=8,
+        tolerance_grad=1e-7,
+        tolerance_change=1e-6 if not l1 else 1e-9,
+        line_search_fn="strong_wolfe",
+    )
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        weight = head.weight * gains if l1 else head.weight
+        outputs = (features @ weight.detach()).requires_grad_()
+        loss = task.loss(outputs + head.bias, targets).mean() + l2 / 2 * weight.square().sum()
+        if l1:
+            loss = loss + l1 / 2 * (head.weight.square().sum() + gains.square().sum())
+        loss.backward(retain_graph=True)
+        assert outputs.grad is not None
+        # Autograd's own backward pass through a sparse product is many times slower than this.
+        weight.backward(transposed @ outputs.grad)
+        return loss.detach()
+
+    optimizer.step(objective)
+    optimizer.zero_grad()
+    if l1:
+        head.weight.detach().mul_(gains.detach())

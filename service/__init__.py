@@ -1,0 +1,1 @@
+"""What users call: the comparison, predictions, reports and the command line."""

@@ -1,0 +1,177 @@
+"""The public functions. The command line is a thin layer over these."""
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from topwork.finetune.data import labelled, sources
+from topwork.finetune.errors import InputError, first_line, quoted
+from topwork.finetune.events import collecting_notices, notice
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.model import Model
+from topwork.finetune.recipe import Recipe
+from topwork.service import methods
+from topwork.service.batch.predict import check_output, labelled_table
+from topwork.service.batch.writers import write_table
+from topwork.service.comparison import folder
+from topwork.service.comparison.intervals import score_intervals
+from topwork.service.comparison.results import Evaluation, Plan, Results
+from topwork.service.comparison.runner import Comparison
+from topwork.service.report import terminal
+from topwork.service.report.progress import showing_progress
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    results: Results
+
+    def __repr__(self) -> str:
+        return f"<Run in {self.folder}: {self.verdict[0]}>"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def best(self) -> str:
+        return self.results.best
+
+    @property
+    def verdict(self) -> list[str]:
+        return self.results.verdict
+
+    def load(self, method: str | None = None) -> Model:
+        """The best model, or the named method's."""
+        return methods.load(self.folder / folder.MODELS / (method or self.best))
+
+
+def compare(
+    data: object,
+    *,
+    out: StrPath | None = None,
+    validation: object = None,
+    test: object = None,
+    config: StrPath | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> Run:
+    """Train every method on one split and write a run folder. `options` are those of Recipe."""
+    path = Path(out).expanduser() if out else folder.default_for(data, overwrite=overwrite)
+    folder.check(path, overwrite=overwrite)
+    with collecting_notices() as notices, showing_progress(quiet=quiet):
+        comparison = _prepare(data, validation, test, _recipe(config, options))
+        if not quiet:
+            terminal.show_plan(comparison.plan(notices))
+        comparison.load_what_is_needed()
+        with folder.drafting(path, overwrite=overwrite) as draft:
+            results = comparison.run(draft, notices)
+    if not quiet:
+        terminal.show_results(results, path)
+    return Run(path, results)
+
+
+def fit(data: object, *, method: str, **arguments: Any) -> Run:
+    """Like `compare`, with one method."""
+    return compare(data, **with_one_method(method, arguments))
+
+
+def with_one_method(method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.get("methods") or "," in method or not method.strip():
+        raise InputError("fit trains one --method. For several, use compare with --methods.")
+    return arguments | {"methods": [method]}
+
+
+def plan(
+    data: object,
+    *,
+    validation: object = None,
+    test: object = None,
+    config: StrPath | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Plan:
+    """The columns' roles and the split that `compare` would use. Nothing is downloaded."""
+    with collecting_notices() as notices, showing_progress(quiet=quiet):
+        planned = _prepare(data, validation, test, _recipe(config, options)).plan(notices)
+    if not quiet:
+        terminal.show_plan(planned)
+    return planned
+
+
+def predict(
+    model: Model | StrPath,
+    data: object,
+    *,
+    out: StrPath | None = None,
+    probabilities: bool = False,
+    keep: str | Sequence[str] = (),
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> pa.Table:
+    """The data's columns with a prediction for each row, also written to `out` if given."""
+    path = Path(out).expanduser() if out else None
+    if path:
+        check_output(path, data, overwrite=overwrite)
+    with showing_progress(quiet=quiet):
+        columns = [keep] if isinstance(keep, str) else keep
+        table = labelled_table(_loaded(model), data, probabilities=probabilities, keep=columns)
+    if path:
+        write_table(table, path)
+    return table
+
+
+def evaluate(
+    model: Model | StrPath, data: object, *, label: str | None = None, quiet: bool = False
+) -> Evaluation:
+    """Score a model on labelled rows. `label` names their column, if not as in training."""
+    model = _loaded(model)
+    roles, task = replace(model.roles, label=label or model.roles.label), model.task
+    with collecting_notices() as notices, showing_progress(quiet=quiet):
+        source = sources.read_held_out(data, [roles.label], "test")
+        examples, _ = labelled.usable(source, roles)
+        labels = examples.values(roles.label)
+        if unknown := sorted(set(labels) - set(task.classes)):
+            notice(f"Never trained on, so always wrong: {quoted(unknown)}.")
+        decisions = task.decide(model.outputs(examples).values)
+    return Evaluation(
+        method=model.method,
+        rows=len(examples),
+        left_out=len(source) - len(examples),
+        metric=task.metric,
+        scores=score_intervals(task, task.encode(labels).numpy(), decisions),
+        precision=model.hardware.precision,
+        notices=notices,
+    )
+
+
+def _loaded(model: Model | StrPath) -> Model:
+    return model if isinstance(model, Model) else methods.load(model)
+
+
+def _prepare(data: object, validation: object, test: object, recipe: Recipe) -> Comparison:
+    hardware = Hardware.choose(recipe.device, recipe.precision)
+    return Comparison(
+        labelled.prepare(data, recipe, validation=validation, test=test), recipe, hardware
+    )
+
+
+def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:
+    """Options given directly win over those in the file."""
+    try:
+        saved = tomllib.loads(Path(config).read_text(encoding="utf-8-sig")) if config else {}
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--config {config} cannot be read as TOML ({first_line(error)})."
+        ) from None
+    recipe = Recipe.from_options({**saved, **options})
+    return recipe.model_copy(update={"methods": methods.in_order(recipe.methods)})

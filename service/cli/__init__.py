@@ -1,0 +1,32 @@
+"""The `topwork` command."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+from pydantic import ValidationError
+
+from topwork.finetune.errors import InputError, NothingTrained, printable
+from topwork.finetune.recipe import explain
+from topwork.service.cli.commands import app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Return 0 when done, 2 when the input or options are at fault, and 1 for anything else."""
+    try:
+        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+    except CycloptsError as error:
+        cause = error.__cause__
+        return _fail(explain(cause) if isinstance(cause, ValidationError) else str(error), 2)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except (OSError, NothingTrained) as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return status

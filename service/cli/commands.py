@@ -1,0 +1,137 @@
+"""The commands' arguments and help. Each imports its work late, so that --help is instant."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+import topwork
+from topwork.finetune.errors import counted
+from topwork.finetune.recipe import Device, Precision, Recipe
+
+app = App(
+    name="topwork",
+    help="Find out what transfer learning is worth on your texts or images, and get the models.",
+    default_parameter=Parameter(negative=(), show_default=False),
+    help_format="plaintext",
+    suppress_keyboard_interrupt=False,
+)
+
+
+@Parameter(name="*", group="Files")
+@dataclass(frozen=True)
+class Files:
+    out: Path | None = None
+    """The run folder. Default: under runs/, named after the data."""
+    test: Path | None = None
+    """Rows to score on. Default: held out from the data."""
+    validation: Path | None = None
+    """Rows to choose by. Default: held out from the data."""
+    config: Path | None = None
+    """A TOML file of options. Flags win over it."""
+    overwrite: bool = False
+    """Replace the finished run in the run folder."""
+    dry_run: bool = False
+    """Show the columns' roles and the split, and stop."""
+
+
+Options = Annotated[Recipe | None, Parameter(name="*", group="Options")]
+
+
+@app.command(sort_key=0)
+def compare(data: Path, /, *, files: Files | None = None, recipe: Options = None) -> None:
+    """Train baselines and each depth of transfer, and say what each was worth.
+
+    Args:
+        data: A CSV, TSV, JSON Lines or Parquet file, or a folder or zip of class folders.
+    """
+    _train(data, files or Files(), _given(recipe))
+
+
+@app.command(sort_key=1)
+def fit(data: Path, /, *, method: str, files: Files | None = None, recipe: Options = None) -> None:
+    """Train one method.
+
+    Args:
+        data: A CSV, TSV, JSON Lines or Parquet file, or a folder or zip of class folders.
+        method: constant, linear, knn, mlp, probe, svm, top or full.
+    """
+    from topwork.service.api import with_one_method
+
+    _train(data, files or Files(), with_one_method(method, _given(recipe)))
+
+
+@app.command(sort_key=2)
+def predict(
+    model: Path,
+    data: Path,
+    /,
+    *,
+    out: Path,
+    probabilities: bool = False,
+    keep: tuple[str, ...] = (),
+    overwrite: bool = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Label new rows.
+
+    Args:
+        model: A model folder, or a run folder for its best model.
+        data: A table, or a folder or zip of images.
+        out: A .csv, .tsv, .jsonl or .parquet file.
+        probabilities: Add a p_<label> column for each class.
+        keep: An input column to copy to the output; repeatable. Default: all.
+        overwrite: Replace the output file if it exists.
+        device: Where to compute. auto takes a GPU when there is one.
+        precision: auto takes bf16 or fp16 where the hardware is faster with it.
+    """
+    loaded = topwork.load(model, device=device, precision=precision)
+    table = topwork.predict(
+        loaded, data, out=out, probabilities=probabilities, keep=keep, overwrite=overwrite
+    )
+    print(f"Wrote {counted(len(table), 'row')} to {out}, labelled by {loaded.method}.")
+
+
+@app.command(sort_key=3)
+def evaluate(
+    model: Path,
+    data: Path,
+    /,
+    *,
+    label: str | None = None,
+    json: bool = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Score a model on labelled rows, with 95% intervals.
+
+    Args:
+        model: A model folder, or a run folder for its best model.
+        data: A table, or a folder or zip of class folders.
+        label: The column of true labels. Default: the one that the model was trained on.
+        json: Print JSON.
+        device: Where to compute. auto takes a GPU when there is one.
+        precision: auto takes bf16 or fp16 where the hardware is faster with it.
+    """
+    from topwork.service.report.terminal import show_evaluation
+
+    loaded = topwork.load(model, device=device, precision=precision)
+    evaluation = topwork.evaluate(loaded, data, label=label)
+    if json:
+        print(evaluation.model_dump_json(indent=2))
+    else:
+        show_evaluation(evaluation)
+
+
+def _given(recipe: Recipe | None) -> dict[str, Any]:
+    return recipe.model_dump(exclude_unset=True) if recipe else {}
+
+
+def _train(data: Path, files: Files, options: dict[str, Any]) -> None:
+    options |= {"test": files.test, "validation": files.validation, "config": files.config}
+    if files.dry_run:
+        topwork.plan(data, **options)
+    else:
+        topwork.compare(data, out=files.out, overwrite=files.overwrite, **options)

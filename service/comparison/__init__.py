@@ -1,0 +1,1 @@
+"""Run the methods on one split, and weigh the evidence."""

@@ -1,0 +1,110 @@
+"""The run folder. A run is built aside and moved in when done, so an old one survives a failure."""
+
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from topwork.finetune.errors import InputError, first_line, listed
+from topwork.service.comparison.results import FORMAT, Results
+
+RESULTS, SPLIT, MODELS, PREDICTIONS = "results.json", "split.csv", "models", "predictions"
+DRAFT = ".unfinished"
+
+
+def default_for(data: object, *, overwrite: bool) -> Path:
+    """runs/NAME, or the first of runs/NAME-2 and so on that is free."""
+    name = Path(data).resolve().stem if isinstance(data, str | os.PathLike) else "run"
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    folders = (Path("runs", each) for each in itertools.chain([name], numbered))
+    return next(folder for folder in folders if overwrite or not _entries(folder))
+
+
+def check(folder: Path, *, overwrite: bool) -> None:
+    """Refuse a folder in which a run would harm something."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file. Give a new or empty folder.")
+    if _is_run(folder):
+        if not overwrite:
+            raise InputError(
+                f"{folder} holds a finished run. Give another --out, or add --overwrite."
+            )
+    elif (entries := _entries(folder)) and not (folder / DRAFT / RESULTS).exists():
+        raise InputError(
+            f"--out {folder} holds something that is not a run ({listed(entries, 3)}). "
+            "Give a new or empty folder."
+        )
+
+
+@contextmanager
+def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yield a folder to build the run in. Its entries replace an old run's, and nothing else."""
+    draft, lock = folder / DRAFT, FileLock(folder / ".lock", blocking=False)
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing {folder}. Wait, or give another --out.") from None
+    except OSError as error:
+        raise InputError(
+            f"{folder} cannot be written ({first_line(error)}). Give another --out."
+        ) from None
+    try:
+        check(folder, overwrite=overwrite)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        yield draft
+        # results.json marks a finished run, so it goes first and comes back last.
+        (folder / RESULTS).unlink(missing_ok=True)
+        for name in MODELS, PREDICTIONS, SPLIT, RESULTS:
+            if (folder / name).exists():
+                (folder / name).rename(draft / f"old-{name}")
+            (draft / name).rename(folder / name)
+    finally:
+        if _is_run(folder) or not _is_run(draft):
+            shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def read_results(folder: Path) -> Results:
+    try:
+        saved = json.loads((folder / RESULTS).read_bytes())
+        if saved["format"] <= FORMAT:
+            return Results.model_validate(saved)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / RESULTS} is damaged ({first_line(error)}). "
+            f"Its models can still be used, from {folder / MODELS}."
+        ) from error
+    raise InputError(f"{folder} is a run of format {saved['format']}. Upgrade Topwork to open it.")
+
+
+def best_model_of(folder: Path) -> Path:
+    if not (folder / RESULTS).is_file():
+        state = "is not a model or a finished run" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {state}. Give a folder that topwork compare or fit wrote.")
+    return folder / MODELS / Path(read_results(folder).best).name
+
+
+def _is_run(folder: Path) -> bool:
+    """Other programs write files called results.json too."""
+    with suppress(OSError, ValueError, TypeError):
+        return {"format", "best", "verdict", "methods"} <= set(
+            json.loads((folder / RESULTS).read_bytes())
+        )
+    return False
+
+
+def _entries(folder: Path) -> list[str]:
+    ours = (DRAFT, ".lock", ".DS_Store")
+    return sorted(path.name for path in folder.glob("*") if path.name not in ours)

@@ -1,0 +1,194 @@
+"""Train each method on one split, score its saved model, and write the run."""
+
+import gc
+import platform
+import time
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from topwork.finetune import backbones, model_folder
+from topwork.finetune.data.labelled import Labelled
+from topwork.finetune.errors import Diverged, InputError, NothingTrained, first_line
+from topwork.finetune.events import Event, emit, notice
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.model import Model
+from topwork.finetune.recipe import Recipe
+from topwork.service.batch.writers import write_table
+from topwork.service.comparison import folder, verdict
+from topwork.service.comparison.intervals import score_intervals
+from topwork.service.comparison.results import (
+    Data,
+    Failed,
+    Plan,
+    Results,
+    RowCounts,
+    Scored,
+    Target,
+)
+from topwork.service.methods import BUILDERS, METHODS
+
+LIBRARIES = ("topwork", "torch", "transformers", "timm", "accelerate", "tokenizers", "numpy")
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    method: str
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    method: str
+    result: Scored | Failed
+    metric: str
+
+
+class Comparison:
+    def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
+        self.data, self.recipe, self.hardware = data, recipe, hardware
+        # Methods are never handed the test rows, so these cannot sway any choice.
+        train, validation, test = data.split
+        self._seen = data.examples.take(np.concatenate([train, validation]))
+        places = np.arange(len(self._seen))
+        self._split = Split(places[: len(train)], places[len(train) :], places[:0])
+        self._test = data.examples.take(test)
+        self._test_targets = data.task.encode(self._test.values(data.roles.label)).numpy()
+        self._features = {hardware: Features(self._seen, data.roles, recipe, hardware)}
+        self._decisions: dict[str, np.ndarray] = {}
+
+    def load_what_is_needed(self) -> None:
+        """Download and check everything now, so that a fault stops the run before any training."""
+        features = self._features[self.hardware]
+        families = {METHODS[name].family for name in self.recipe.methods}
+        if families - {"baseline"}:
+            features.frozen_blocks()
+        if "baseline" in families:
+            features.raw(self._split)
+
+    def plan(self, notices: list[str]) -> Plan:
+        data, roles, recipe = self.data, self.data.roles, self.recipe
+        columns = dict.fromkeys(roles.inputs, roles.modality) | {roles.label: "label"}
+        columns |= {roles.group: "group"} if roles.group and roles.group not in columns else {}
+        columns |= {name: f"not used: {reason}" for name, reason in roles.unused.items()}
+        is_pretrained = any(METHODS[name].family != "baseline" for name in recipe.methods)
+        sizes = {part: len(rows) for part, rows in data.split._asdict().items()}
+        return Plan(
+            task=Target(kind=data.task.kind, classes=list(data.task.classes)),
+            rows=RowCounts(**sizes, left_out=data.left_out),
+            metric=data.task.metric,
+            data=Data(name=data.examples.name, fingerprint=data.fingerprint, columns=columns),
+            seed=recipe.seed,
+            backbone=recipe.backbone or backbones.DEFAULTS[roles.modality]
+            if is_pretrained
+            else None,
+            device=self.hardware.device.type,
+            precision=self.hardware.precision,
+            recipe=recipe.model_dump(mode="json"),
+            notices=notices,
+        )
+
+    def run(self, out: Path, notices: list[str]) -> Results:
+        methods: dict[str, Scored | Failed] = {}
+        for name in self.recipe.methods:
+            emit(Started(name))
+            methods[name] = self._attempt(name, out)
+            emit(Finished(name, methods[name], self.data.task.metric))
+            gc.collect()  # The optimiser's state sits in reference cycles.
+        scored = {name: result for name, result in methods.items() if isinstance(result, Scored)}
+        if not scored:
+            reasons = [f"{n}: {m.error}" for n, m in methods.items() if isinstance(m, Failed)]
+            raise NothingTrained(f"No method gave a model. {'; '.join(reasons)}.")
+
+        task = self.data.task
+        differences = verdict.differences(scored, task, self._test_targets, self._decisions)
+        results = Results(
+            **self.plan(notices).model_dump(),
+            best=verdict.best_of(scored, task.metric),
+            verdict=verdict.sentences(scored, differences, task.metric, len(self._test)),
+            differences=differences,
+            methods=methods,
+            versions={"python": platform.python_version()} | {n: version(n) for n in LIBRARIES},
+        )
+        write_table(self._split_table(), out / folder.SPLIT)
+        (out / folder.RESULTS).write_text(results.model_dump_json(indent=2), encoding="utf-8")
+        return results
+
+    def _attempt(self, name: str, out: Path) -> Scored | Failed:
+        try:
+            try:
+                return self._train_and_score(name, self.hardware, out)
+            except Diverged:
+                if self.hardware.precision == "fp32":
+                    raise
+                notice(f"{name} diverged in {self.hardware.precision}, and was run again in fp32.")
+                return self._train_and_score(name, replace(self.hardware, precision="fp32"), out)
+        except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
+            is_explained = isinstance(error, Diverged | InputError)
+            return Failed(
+                error=("" if is_explained else f"{type(error).__name__}: ") + first_line(error)
+            )
+
+    def _train_and_score(self, name: str, hardware: Hardware, out: Path) -> Scored:
+        if hardware not in self._features:
+            self._features[hardware] = Features(self._seen, self.data.roles, self.recipe, hardware)
+        features, task = self._features[hardware], self.data.task
+        with features.timing() as clock, torch.random.fork_rng([0] if hardware.is_cuda else []):
+            torch.manual_seed(self.recipe.seed)
+            fitted = METHODS[name].fit(features, self._split, task, self.recipe)
+        if not fitted.outputs.isfinite().all():
+            raise Diverged(f"its outputs are not finite numbers in {hardware.precision}")
+        targets = task.encode(self._seen.values(self.data.roles.label))[self._split.validation]
+        if fitted.needs_calibration:
+            task = task.calibrated(fitted.outputs, targets)
+
+        model_path, predictions_path = (
+            f"{folder.MODELS}/{name}",
+            f"{folder.PREDICTIONS}/{name}.parquet",
+        )
+        model = Model(name, self.data.roles, fitted.preprocessor, fitted.network, task, hardware)
+        model_folder.save(model, out / model_path)
+        seconds = self._predict_test_rows(name, out / model_path, hardware, out / predictions_path)
+        return Scored(
+            family=METHODS[name].family,
+            validation=task.scores(fitted.outputs, targets),
+            test=score_intervals(task, self._test_targets, self._decisions[name]),
+            fit_seconds=round(clock.seconds, 3),
+            predict_seconds=round(seconds, 3),
+            precision=hardware.precision,
+            model=model_path,
+            predictions=predictions_path,
+            search=asdict(fitted.search) if fitted.search else None,
+            history=asdict(fitted.history) if fitted.history else None,
+        )
+
+    def _predict_test_rows(self, name: str, saved: Path, hardware: Hardware, file: Path) -> float:
+        """Score what users will get: the model as it loads from disk."""
+        model = model_folder.load(saved, BUILDERS, hardware)
+        started = time.perf_counter()
+        outputs = model.outputs(self._test)
+        seconds = time.perf_counter() - started
+        self._decisions[name] = model.task.decide(outputs.values)
+        known = self._test.origins.select(["source", "place"])
+        known = known.append_column("label", self._test.table[self.data.roles.label])
+        predicted = model.tabulate(outputs, probabilities=True)
+        write_table(
+            pa.table(
+                [*known.columns, *predicted.columns], [*known.column_names, *predicted.column_names]
+            ),
+            file,
+        )
+        return seconds
+
+    def _split_table(self) -> pa.Table:
+        parts = np.empty(len(self.data.examples), object)
+        for part, rows in self.data.split._asdict().items():
+            parts[rows] = part
+        return self.data.examples.origins.drop_columns("part").append_column(
+            "part", pa.array(parts)
+        )

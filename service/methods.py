@@ -1,0 +1,62 @@
+"""The table of all methods, and the loading of their models."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from topwork.baselines import constant, knn, linear, mlp
+from topwork.finetune import model_folder
+from topwork.finetune.errors import InputError, listed, suggestion
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.methods import full, probe, svm, top
+from topwork.finetune.model import Model
+from topwork.finetune.recipe import Device, Precision, Recipe
+from topwork.finetune.tasks import Task
+from topwork.service.comparison.folder import best_model_of
+from topwork.service.comparison.results import Family
+
+
+class Method(NamedTuple):
+    family: Family
+    fit: Callable[[Features, Split, Task, Recipe], Fitted]
+    build: model_folder.Build
+
+
+# Cheapest first: they run in this order, and a tie goes to the earlier.
+METHODS = {
+    "constant": Method("baseline", constant.fit, constant.build),
+    "linear": Method("baseline", linear.fit, linear.build),
+    "knn": Method("baseline", knn.fit, knn.build),
+    "mlp": Method("baseline", mlp.fit, mlp.build),
+    "probe": Method("frozen", probe.fit, probe.build),
+    "svm": Method("frozen", svm.fit, svm.build),
+    "top": Method("fine-tuned", top.fit, top.build),
+    "full": Method("fine-tuned", full.fit, full.build),
+}
+BUILDERS = {name: method.build for name, method in METHODS.items()}
+
+
+def in_order(names: Sequence[str]) -> tuple[str, ...]:
+    """The methods that the user named, or all of them."""
+    wanted = [name.lower() for name in names] or list(METHODS)
+    for name in wanted:
+        if name not in METHODS:
+            raise InputError(
+                f'There is no method "{name}".{suggestion(name, list(METHODS))} '
+                f"The methods are: {listed(METHODS, len(METHODS))}."
+            )
+    return tuple(name for name in METHODS if name in wanted)
+
+
+def load(
+    path: str | os.PathLike[str], *, device: Device = "auto", precision: Precision = "auto"
+) -> Model:
+    """Load a model folder, or the best model of a run folder."""
+    folder = Path(path).expanduser()
+    if not (folder / model_folder.MANIFEST).is_file():
+        folder = best_model_of(folder)
+    return model_folder.load(folder, BUILDERS, Hardware.choose(device, precision))

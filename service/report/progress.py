@@ -1,0 +1,91 @@
+"""Progress bars and notices, on standard error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress
+
+from topwork.finetune.errors import printable
+from topwork.finetune.events import Event, Notice, Progress, listening
+from topwork.service.comparison.results import Failed
+from topwork.service.comparison.runner import Finished, Started
+from topwork.service.report.terminal import console
+from topwork.service.report.wording import duration, metric_name, percent
+
+SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class Display:
+    """One bar at a time on a terminal; elsewhere, an occasional line."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bars: progress.Progress | None = None
+        self._method = ""
+        self._logged_at = 0.0
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Notice(text):
+                self._say(f"Note: {text}", "yellow")
+            case Started(method):
+                self._method = f"{method}: "
+            case Finished(_, Failed(error=error)):
+                self._say(f"{self._method}failed: {error}", "red")
+            case Finished(_, result, metric) if not isinstance(result, Failed):
+                score = f"{percent(result.validation[metric])} validation {metric_name(metric)}"
+                self._say(f"{self._method}{score}, {duration(result.fit_seconds)}", "dim")
+            case Progress():
+                self._advance(event)
+
+    def close(self) -> None:
+        if self._bars:
+            self._bars.live.stop()
+        self._bars = None
+
+    def _advance(self, event: Progress) -> None:
+        if event.done in (0, event.total):
+            self.close()
+        if event.done == 0 < event.total:
+            self._open(event)
+        elif self._bars:
+            (task,) = self._bars.tasks
+            self._bars.update(task.id, completed=event.done)
+            is_due = (task.elapsed or 0) > self._logged_at + SECONDS_BETWEEN_LOG_LINES
+            if is_due and not (self._console.is_terminal or self._console.is_jupyter):
+                self._logged_at += SECONDS_BETWEEN_LOG_LINES
+                left = duration(task.time_remaining or 0)
+                self._say(f"{task.description} {task.percentage:.0f}%, {left} left", "dim")
+
+    def _open(self, event: Progress) -> None:
+        self._logged_at = 0.0
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(compact=True),
+            progress.TextColumn("left"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._bars.add_task(self._method + event.stage, total=event.total)
+        if self._console.is_terminal or self._console.is_jupyter:
+            self._bars.start()
+
+    def _say(self, text: str, style: str) -> None:
+        self._console.print(printable(text), style=style, soft_wrap=True)
+
+
+@contextmanager
+def showing_progress(*, quiet: bool) -> Iterator[None]:
+    if quiet:
+        yield
+        return
+    display = Display()
+    try:
+        with listening(display):
+            yield
+    finally:
+        display.close()

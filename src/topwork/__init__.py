@@ -1,0 +1,44 @@
+"""Topwork: baselines and each depth of transfer learning, compared in one call."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from topwork.finetune.errors import InputError
+    from topwork.finetune.model import Model
+    from topwork.finetune.recipe import Recipe
+    from topwork.service.api import Run, compare, evaluate, fit, plan, predict
+    from topwork.service.methods import load
+
+__all__ = [
+    "InputError",
+    "Model",
+    "Recipe",
+    "Run",
+    "compare",
+    "evaluate",
+    "fit",
+    "load",
+    "plan",
+    "predict",
+]
+
+# Names are imported on first use, because PyTorch takes seconds to import.
+_HOMES = {
+    "InputError": "finetune.errors",
+    "Model": "finetune.model",
+    "Recipe": "finetune.recipe",
+    "load": "service.methods",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("topwork")
+    if name not in __all__:
+        raise AttributeError(f"module 'topwork' has no attribute '{name}'")
+    return getattr(import_module(f"topwork.{_HOMES.get(name, 'service.api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

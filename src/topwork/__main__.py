@@ -1,0 +1,3 @@
+from topwork.service.cli import main
+
+raise SystemExit(main())
