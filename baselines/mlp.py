@@ -16,7 +16,8 @@ from topwork.finetune.tasks import Task
 from topwork.finetune.training.loop import train
 from topwork.finetune.training.schedule import Schedule
 
-DROPOUT = 0.5
+DROPOUT = 0.3
+FIRST_WEIGHTS_SPREAD = 0.01
 LEARNING_RATE = 3e-3
 BATCH_SIZES = (16, 256)
 STEPS = 500
@@ -49,8 +50,7 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     sample = inputs.batch(split.train[:: rows // ROWS_TO_SCALE_BY + 1])
     head = Perceptron(sample.shape[1], recipe.mlp_widths, task.width)
     head.first.scaler.fit(sample, per_column=False)
-    head.first.scaler.scale *= sample.shape[1] ** 0.5 / DENSE_NORM
-    nn.init.normal_(head.first.weight, std=INIT)
+    nn.init.normal_(head.first.weight, std=FIRST_WEIGHTS_SPREAD)
     network = Network(None, head).to(features.hardware.device)
     batch_size = min(max(rows // 32, BATCH_SIZES[0]), BATCH_SIZES[1])
     schedule = Schedule.planned(
@@ -61,5 +61,3 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     return Fitted(preprocessor, network, outputs, history=history)
 
 
-DENSE_NORM = 10
-INIT = 0.01

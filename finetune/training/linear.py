@@ -1,7 +1,8 @@
 """Fit a linear head with L-BFGS, choosing its penalty on validation rows."""
 
 import copy
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ def minimise(
     head: LinearHead, features: Matrix, targets: Tensor, task: Task, l1: float, l2: float
 ) -> None:
     """Minimise the mean loss + l1 * |W| + l2 / 2 * W², from the head's present weights."""
-    transposed = features.t()
+    times = _multiplier(features)
     # |W| has no gradient at zero. As the least (U² + V²) / 2 with U * V = W, it is smooth.
     gains = torch.ones_like(head.weight, requires_grad=True)
     variables = [head.weight, head.bias, *([gains] if l1 else [])]
@@ -73,17 +74,31 @@ def minimise(
     def objective() -> Tensor:
         optimizer.zero_grad()
         weight = head.weight * gains if l1 else head.weight
-        outputs = (features @ weight.detach()).requires_grad_()
-        loss = task.loss(outputs + head.bias, targets).mean() + l2 / 2 * weight.square().sum()
+        loss = task.loss(times(weight) + head.bias, targets).mean() + l2 / 2 * weight.square().sum()
         if l1:
             loss = loss + l1 / 2 * (head.weight.square().sum() + gains.square().sum())
-        loss.backward(retain_graph=True)
-        assert outputs.grad is not None
-        # Autograd's own backward pass through a sparse product is many times slower than this.
-        weight.backward(transposed @ outputs.grad)
+        loss.backward()
         return loss.detach()
 
     optimizer.step(objective)
     optimizer.zero_grad()
     if l1:
         head.weight.detach().mul_(gains.detach())
+
+
+def _multiplier(features: Matrix) -> Callable[[Tensor], Tensor]:
+    """`features @ weight`, arranged so that the backward pass is as quick as the forward one."""
+    if isinstance(features, Tensor):
+        return lambda weight: torch.nn.functional.linear(features, weight.T.contiguous())
+    transposed = features.t()
+
+    class SparseProduct(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, weight: Tensor) -> Tensor:
+            return features @ weight.detach()
+
+        @staticmethod
+        def backward(context: Any, *gradients: Tensor) -> Tensor:
+            return transposed @ gradients[0]
+
+    return SparseProduct.apply

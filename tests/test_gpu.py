@@ -1,0 +1,96 @@
+"""What only a CUDA device can show. The backbones have random weights, so nothing is downloaded."""
+
+import numpy as np
+import pytest
+import torch
+
+import topwork
+from tests import samples
+from topwork.finetune.training import loop, replay
+from topwork.service.methods import METHODS
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+]
+
+BACKBONES = {
+    "bert": samples.random_text_backbone,
+    "gpt2": lambda folder: samples.random_text_backbone(folder, "gpt2"),
+    "mpnet": lambda folder: samples.random_text_backbone(folder, "mpnet", pad_token_id=1),
+    "dinov2": samples.random_vision_backbone,
+    "resnet": samples.random_timm_backbone,
+}
+
+
+def data_for(backbone, seed=0):
+    return samples.pictures(60, seed) if backbone in ("dinov2", "resnet") else samples.texts(80, seed)
+
+
+@pytest.fixture(scope="module", params=BACKBONES)
+def trained(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    backbone = BACKBONES[request.param](folder / "backbone")
+    run = topwork.compare(data_for(request.param), backbone=backbone, out=folder / "run", quiet=True)
+    return run, data_for(request.param, seed=1)
+
+
+def test_every_method_learns_on_the_gpu_without_being_asked_to_use_it(trained):
+    results = trained[0].results
+    assert results.device == "cuda"
+    assert list(results.scored) == list(METHODS), results.methods
+    for name in set(METHODS) - {"constant"}:
+        assert results.scored[name].test["accuracy"].value > 0.75, name
+        assert results.scored[name].precision == results.precision
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_trained_on_the_gpu_predicts_the_same_on_the_cpu(trained, method):
+    run, unseen = trained
+
+    def probabilities(device, precision):
+        model = topwork.load(run.folder / "models" / method, device=device, precision=precision)
+        return model.predict_proba(unseen)
+
+    on_cpu = probabilities("cpu", "fp32")
+    # cuDNN runs fp32 convolutions in TF32, which keeps three decimal digits.
+    np.testing.assert_allclose(probabilities("cuda", "fp32"), on_cpu, atol=5e-3)
+    assert np.abs(probabilities("cuda", "auto") - on_cpu).mean() < 0.01
+
+
+@pytest.mark.parametrize("method", ["top", "full"])
+@pytest.mark.parametrize("backbone", ["bert", "gpt2", "dinov2", "resnet"])
+def test_replayed_steps_train_as_plain_ones_do(backbone, method, tmp_path, monkeypatch):
+    folder = BACKBONES[backbone](tmp_path / "backbone")
+    data = samples.noisy(data_for(backbone), 0.3)
+
+    def losses(out):
+        options = {"backbone": folder, "epochs": 3, "precision": "fp32", "quiet": True}
+        run = topwork.fit(data, method=method, out=tmp_path / out, **options)
+        return [epoch["train_loss"] for epoch in run.results.scored[method].history["epochs"][1:]]
+
+    replays = []
+    plain_replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(plain_replay(g)))
+    replayed = losses("replayed")
+    assert len(replays) > 20
+    monkeypatch.setattr(loop, "Replayed", lambda step: step)
+    np.testing.assert_allclose(replayed, losses("plain"), rtol=2e-2)
+
+
+def test_a_step_that_waits_for_the_device_is_never_recorded():
+    seen = []
+    step = replay.Replayed(lambda batch: seen.append(batch.sum().item()))
+    for value in range(5):
+        step(torch.full((2,), value, device="cuda"))
+    assert seen == [0, 2, 4, 6, 8]
+
+
+def test_fp16_trains_with_loss_scaling(tmp_path):
+    backbone = samples.random_text_backbone(tmp_path / "backbone")
+    options = {"backbone": backbone, "precision": "fp16", "epochs": 4, "quiet": True}
+    run = topwork.fit(samples.texts(80), method="full", out=tmp_path / "run", **options)
+    full = run.results.scored["full"]
+    losses = [epoch["train_loss"] for epoch in full.history["epochs"][1:]]
+    assert full.precision == "fp16"
+    assert losses[-1] < losses[0]
