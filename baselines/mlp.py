@@ -59,5 +59,3 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     lesson = features.lesson(inputs, split, task)
     history, outputs = train(network, lesson, schedule, recipe, features.hardware)
     return Fitted(preprocessor, network, outputs, history=history)
-
-

@@ -24,14 +24,18 @@ BACKBONES = {
 
 
 def data_for(backbone, seed=0):
-    return samples.pictures(60, seed) if backbone in ("dinov2", "resnet") else samples.texts(80, seed)
+    return (
+        samples.pictures(60, seed) if backbone in ("dinov2", "resnet") else samples.texts(80, seed)
+    )
 
 
 @pytest.fixture(scope="module", params=BACKBONES)
 def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     backbone = BACKBONES[request.param](folder / "backbone")
-    run = topwork.compare(data_for(request.param), backbone=backbone, out=folder / "run", quiet=True)
+    run = topwork.compare(
+        data_for(request.param), backbone=backbone, out=folder / "run", quiet=True
+    )
     return run, data_for(request.param, seed=1)
 
 

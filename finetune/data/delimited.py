@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ import pyarrow as pa
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.examples import Examples, folded
 
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"
 """A separator that never occurs, so that the commas in a list of texts are just commas."""
@@ -38,7 +40,9 @@ class Damaged(Exception):
 
 
 def decode(path: Path) -> str:
-    guess = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    # The library's own ranking takes some valid UTF-8 for Windows-1252.
+    valid = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=math.inf)
+    guess = min(valid, key=lambda match: ENCODINGS.index(match.encoding), default=None)
     if guess is None:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
     return str(guess)

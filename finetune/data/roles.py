@@ -15,7 +15,7 @@ from topwork.finetune.recipe import Recipe
 
 DEFAULT_LABEL = "label"
 ROWS_SAMPLED = 5_000
-DATE_OR_NUMBER = re.compile(r"[\d\s.,:/+%$€£TZ-]+( ?[AP]M| UTC)?")
+DATE_OR_NUMBER = re.compile(r"[\d\s.,:/+%$€£-]+(T[\d.:+-]+)?(Z| ?[AP]M| UTC)?")
 # Scripts that put no spaces between words, in which about two characters make a word.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
 FEWEST_WORDS_OF_PROSE = 3

@@ -128,7 +128,8 @@ class Classification(Task):
         return {"accuracy": right.sum(1) / weights.sum(1), "macro_f1": f1.mean(1)}
 
     def mistakes(self, targets: np.ndarray) -> np.ndarray:
-        return np.full_like(targets, NO_CLASS)
+        present, places = np.unique(targets, return_inverse=True)
+        return np.roll(present, 1)[places] if len(present) > 1 else np.full_like(targets, NO_CLASS)
 
 
 def _natural_order(name: str) -> tuple[int, float, str]:

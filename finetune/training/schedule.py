@@ -8,6 +8,8 @@ from typing import Self
 from topwork.finetune.recipe import Recipe
 
 WARM_UP_SHARE = 0.1
+FEWEST_WARM_UP_STEPS = 30
+"""Adam's first steps move every weight by the whole rate, which can wreck a solved head."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ class Schedule:
 
     def rate_at(self, step: int, total: int) -> float:
         """A straight line up, and a straight line down to zero."""
-        warm_up = max(1, round(WARM_UP_SHARE * total))
-        share = min((step + 1) / warm_up, (total - step) / max(1, total - warm_up))
-        return self.learning_rate * min(share, 1)
+        rising = (step + 1) / max(FEWEST_WARM_UP_STEPS, WARM_UP_SHARE * total)
+        falling = (total - step) / ((1 - WARM_UP_SHARE) * total)
+        return self.learning_rate * min(rising, falling, 1)
 
     def should_stop(self, validation_losses: Sequence[float]) -> bool:
         since_lowest = len(validation_losses) - 1 - validation_losses.index(min(validation_losses))

@@ -14,6 +14,7 @@ from topwork.finetune.errors import InputError, first_line, listed
 from topwork.service.comparison.results import FORMAT, Results
 
 RESULTS, SPLIT, MODELS, PREDICTIONS = "results.json", "split.csv", "models", "predictions"
+ENTRIES = (MODELS, PREDICTIONS, SPLIT, RESULTS)
 DRAFT = ".unfinished"
 
 
@@ -62,7 +63,7 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
         yield draft
         # results.json marks a finished run, so it goes first and comes back last.
         (folder / RESULTS).unlink(missing_ok=True)
-        for name in MODELS, PREDICTIONS, SPLIT, RESULTS:
+        for name in ENTRIES:
             if (folder / name).exists():
                 (folder / name).rename(draft / f"old-{name}")
             (draft / name).rename(folder / name)

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import settings
+
+import topwork
+from tests import samples
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+ON_CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
+
+
+@pytest.fixture(scope="session")
+def tiny_text_backbone(tmp_path_factory):
+    return samples.random_text_backbone(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def train(tmp_path, tiny_text_backbone):
+    """`compare` on the CPU into a new folder, with a tiny backbone unless another is named."""
+    folders = (tmp_path / f"run-{number}" for number in range(100))
+
+    def compare(data, **options):
+        defaults = ON_CPU | {"backbone": tiny_text_backbone, "out": next(folders)}
+        return topwork.compare(data, **defaults | options)
+
+    return compare
+
+
+@pytest.fixture(scope="session")
+def text_run(tmp_path_factory):
+    """Every method, with the default backbone. Noisy labels give fine-tuning something to change."""
+    data = samples.noisy(samples.texts(), 0.3)
+    return topwork.compare(data, out=tmp_path_factory.mktemp("text") / "run", epochs=3, **ON_CPU)
+
+
+@pytest.fixture(scope="session")
+def image_run(tmp_path_factory):
+    data = samples.noisy(samples.pictures(), 0.3)
+    return topwork.compare(data, out=tmp_path_factory.mktemp("image") / "run", epochs=2, **ON_CPU)

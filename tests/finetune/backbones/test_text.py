@@ -1,0 +1,167 @@
+"""Each shortcut gives what the plain transformers pass gives."""
+
+import copy
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+import topwork
+from tests import samples
+from topwork.finetune import hub
+from topwork.finetune.backbones import text
+from topwork.finetune.backbones.frozen import FrozenOutputs
+from topwork.finetune.encoding import tokens
+from topwork.finetune.encoding.inputs import Noise
+from topwork.finetune.encoding.tokenizers import BackboneTokenizer
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.training.inference import outputs_of
+
+CPU = Hardware.choose("cpu", "fp32")
+LIMIT = 24
+TEXTS = [
+    "My card has not arrived",
+    "No",
+    "Why was I charged twice for one payment, and when will the second one be refunded to me?",
+    "far too long " * 30,
+    "Café, 你好!",
+]
+ROWS = np.arange(len(TEXTS))
+BACKBONES = [
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/roberta-base",
+    "openai-community/gpt2",
+]
+
+
+def loaded(name, texts=TEXTS, limit=LIMIT):
+    folder = hub.fetch(name, weights=True)
+    tokenizer = BackboneTokenizer.of_backbone(folder, name)
+    backbone, preprocessor = text.load_pretrained(folder, name, tokenizer, limit)
+    inputs = preprocessor.encode(pa.table({"text": texts}), CPU)
+    return backbone, backbone.adapted(inputs, CPU)
+
+
+@torch.no_grad()
+def plain_states(name, texts=TEXTS, limit=LIMIT):
+    """One text at a time, so with no padding at all."""
+    folder = hub.fetch(name, weights=True)
+    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    rows = [tokenizer(each, truncation=True, max_length=limit).input_ids for each in texts]
+    return [model(torch.tensor([row])).last_hidden_state[0] for row in rows]
+
+
+def means(states):
+    return torch.stack([each.mean(0) for each in states])
+
+
+def assert_close(ours, plain):
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module", params=BACKBONES)
+def case(request):
+    return request.param, *loaded(request.param), means(plain_states(request.param))
+
+
+@pytest.fixture
+def calm(monkeypatch):
+    """Asks for a training batch, but with no tokens dropped."""
+    monkeypatch.setattr(tokens, "TOKEN_DROPOUT", 0)
+    return Noise(np.random.default_rng(0), augment=False)
+
+
+def test_padded_batches_match_the_plain_pass(case):
+    _, backbone, inputs, plain = case
+    assert_close(outputs_of(backbone, inputs, ROWS, CPU), plain)
+
+
+@torch.no_grad()
+def test_packed_batches_match_the_plain_pass(case, calm):
+    _, backbone, inputs, plain = case
+    batch = inputs.batch(ROWS, calm)
+    assert len(batch.ids) < len(TEXTS)
+    assert_close(backbone(batch), plain)
+    with text.unfused_attention(backbone.model):
+        assert_close(backbone(batch), plain)
+
+
+@torch.no_grad()
+def test_cached_frozen_blocks_match_the_plain_pass(case, calm):
+    _, backbone, inputs, plain = case
+    cache = FrozenOutputs.allocate(backbone, len(backbone.blocks) - 2, inputs, CPU)
+    with cache.recording():
+        outputs_of(backbone, inputs, ROWS, CPU)
+    broken_below = copy.deepcopy(backbone)
+    for weight in broken_below.blocks[0].parameters():
+        weight.fill_(torch.nan)
+    assert_close(cache.encoder(broken_below)(cache.batch(ROWS, calm)), plain)
+
+
+def test_every_depth_of_transfer_trains_on_it(case, train):
+    data = samples.texts(8)
+    results = train(data, backbone=case[0], methods="probe,svm,top,full", epochs=1).results
+    assert list(results.scored) == ["probe", "svm", "top", "full"]
+    for name in "top", "full":
+        assert results.scored[name].history["epochs"][1]["validation_score"] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("deberta-v2", {"relative_attention": True, "position_biased_input": False}),
+        ("modernbert", {"local_attention": 4, "cls_token_id": 2, "sep_token_id": 3}),
+        ("albert", {}),
+        ("electra", {}),
+    ],
+)
+@torch.no_grad()
+def test_other_architectures_are_packed_only_if_that_is_exact(kind, settings, calm, tmp_path):
+    folder = samples.random_text_backbone(tmp_path, kind, initializer_range=0.2, **settings)
+    texts = samples.texts(2)["text"].to_pylist()
+    backbone, inputs = loaded(folder, texts)
+    ours = backbone(inputs.batch(np.arange(len(texts)), calm))
+    assert_close(ours, means(plain_states(folder, texts)))
+    assert not (kind == "modernbert" and inputs.can_pack)
+
+
+@pytest.mark.parametrize(
+    ("stated", "place"),
+    [({"pooling_mode_cls_token": True}, 0), ({"pooling_mode": "lasttoken"}, -1)],
+)
+def test_a_stated_pooling_is_used_in_either_format(stated, place, tmp_path):
+    folder = samples.random_text_backbone(tmp_path)
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling" / "config.json").write_text(json.dumps(stated))
+    backbone, inputs = loaded(folder)
+    plain = torch.stack([states[place] for states in plain_states(folder)])
+    assert_close(outputs_of(backbone, inputs, ROWS, CPU), plain)
+
+
+def test_training_only_the_tokens_that_occur_gives_the_same_table(tiny_text_backbone):
+    def table_after_a_step(backbone, inputs):
+        backbone(inputs.batch(np.arange(2)))[:, 0].sum().backward()
+        torch.optim.SGD(backbone.parameters(), lr=0.1).step()
+
+    shortened, inputs = loaded(tiny_text_backbone, ["rose bank", "hotel"])
+    plain, before = copy.deepcopy(shortened), shortened.model.get_input_embeddings().weight.clone()
+    table_after_a_step(plain, inputs)
+    with shortened.prepared_to_train(inputs, CPU):
+        assert len(shortened.model.get_input_embeddings().weight) == 6
+        table_after_a_step(shortened, inputs)
+    after = shortened.model.get_input_embeddings().weight
+    assert not after.equal(before)
+    assert_close(after, plain.model.get_input_embeddings().weight)
+
+
+def test_the_token_limit_allows_for_robertas_offset(tmp_path):
+    folder = samples.random_text_backbone(tmp_path, "roberta", max_position_embeddings=20)
+    _, inputs = loaded(folder, ["rose " * 50, "bank"], limit=None)
+    assert inputs.sizes.max() == 19
+    with pytest.raises(topwork.InputError, match="at most 19 tokens"):
+        loaded(folder, limit=20)

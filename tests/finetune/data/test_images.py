@@ -1,0 +1,92 @@
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+import topwork
+from tests import samples
+from topwork.finetune.data import images, sources
+
+
+def seen(image, format="PNG", **options):
+    return images.decode(samples.encoded(image, format, **options), 8)
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "colour"),
+    [
+        (Image.new("I;16", (8, 8), 100 * 257), "PNG", (100, 100, 100)),
+        (Image.new("F", (8, 8), 0.2), "TIFF", (51, 51, 51)),
+        (Image.new("1", (8, 8), 1), "BMP", (255, 255, 255)),
+        (Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("LA", (8, 8), (0, 128)), "PNG", (127, 127, 127)),
+        (Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", (255, 0, 0)),
+        (Image.new("RGB", (300, 2), "blue").convert("P"), "GIF", (0, 0, 255)),
+    ],
+)
+def test_an_image_is_what_a_viewer_shows_on_a_white_page(image, format, colour):
+    np.testing.assert_allclose(seen(image, format), np.broadcast_to(colour, (8, 8, 3)), atol=2)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_a_photo_stored_sideways_is_turned_upright(format):
+    upright = Image.linear_gradient("L").convert("RGB")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    stored = upright.transpose(Image.Transpose.ROTATE_90)
+    np.testing.assert_allclose(seen(stored, format, exif=exif), seen(upright), atol=4)
+
+
+def planned(data, **options):
+    return topwork.plan(data, quiet=True, **options)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return samples.write_folders(tmp_path / "photos", samples.pictures(10))
+
+
+def test_a_zip_reads_like_its_folder_even_with_a_wrapper_and_clutter(folder, tmp_path):
+    expected = planned(folder).data.fingerprint
+    for clutter in ".DS_Store", "red/Thumbs.db", "red/.ipynb_checkpoints/a.png", "README.md":
+        (folder / clutter).parent.mkdir(exist_ok=True)
+        (folder / clutter).write_text("clutter")
+    archive = shutil.make_archive(tmp_path / "photos", "zip", tmp_path, "photos")
+    with zipfile.ZipFile(archive, "a") as file:
+        file.writestr("__MACOSX/photos/red/._1.png", "clutter")
+    for plan in planned(folder), planned(archive):
+        assert (plan.data.fingerprint, plan.notices) == (expected, [])
+
+
+def test_split_folders_are_used_as_given(tmp_path):
+    for seed, (name, each) in enumerate({"Train": 8, "val": 2, "test": 3}.items()):
+        samples.write_folders(tmp_path / name, samples.pictures(each, seed))
+    shutil.rmtree(tmp_path / "val" / "blue")
+    plan = planned(tmp_path)
+    assert (plan.rows.train, plan.rows.validation, plan.rows.test) == (24, 4, 9)
+    assert plan.notices == ['Trained on but not scored, having no validation rows: "blue".']
+
+
+def test_a_class_may_be_called_train_and_have_folders_inside(folder):
+    (folder / "train").mkdir()
+    (folder / "red").rename(folder / "train" / "steam")
+    assert planned(folder).task.classes == ["blue", "green", "train"]
+
+
+def test_unreadable_images_and_empty_folders_are_named(folder):
+    whole = samples.encoded(Image.effect_noise((64, 64), 50), "JPEG")
+    (folder / "red" / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    (folder / "red" / "empty.png").touch()
+    (folder / "amber").mkdir()
+    plan = planned(folder)
+    assert (plan.task.classes, plan.rows.left_out) == (["blue", "green", "red"], 2)
+    assert '"amber"' in plan.notices[0]
+    assert "red/cut.jpg, red/empty.png" in plan.notices[1]
+
+
+def test_images_with_no_class_folders_can_be_read_but_not_trained_on(folder):
+    assert len(sources.read(folder / "red")) == 10
+    with pytest.raises(topwork.InputError, match="folder named after its class"):
+        planned(folder / "red")

@@ -1,0 +1,72 @@
+import random
+
+import pyarrow as pa
+import pytest
+from PIL import Image, ImageDraw, ImageOps
+from safetensors.torch import load_file
+
+from tests import samples
+from topwork.finetune import hub
+from topwork.finetune.training import loop
+
+MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
+
+
+@pytest.fixture
+def keep_last_epoch(monkeypatch):
+    """Otherwise the untouched epoch 0 may win, and nothing would be seen to move."""
+    monkeypatch.setattr(loop._Best, "restore", lambda self: None)
+
+
+def changed_weights(run, method, backbone):
+    before = load_file(hub.fetch(backbone, weights=True) / "model.safetensors")
+    after = load_file(run.folder / "models" / method / "backbone" / "model.safetensors")
+    return {name for name, value in after.items() if not value.equal(before[name])}, set(after)
+
+
+@pytest.mark.usefixtures("keep_last_epoch")
+@pytest.mark.parametrize(
+    ("backbone", "data", "top"),
+    [
+        (MINILM, samples.texts(8), ("encoder.layer.4.", "encoder.layer.5.")),
+        (RESNET, samples.pictures(8), ("layer4.",)),
+    ],
+    ids=["text", "image"],
+)
+def test_frozen_weights_and_batch_norm_statistics_do_not_move(train, backbone, data, top):
+    run = train(data, backbone=backbone, methods="probe,svm,top,full", epochs=1)
+    moved, names = changed_weights(run, "full", backbone)
+    assert moved == {name for name in names if name.endswith(("weight", "bias"))}
+    assert changed_weights(run, "top", backbone)[0] == {n for n in moved if n.startswith(top)}
+    assert not changed_weights(run, "probe", backbone)[0]
+    assert not changed_weights(run, "svm", backbone)[0]
+
+
+def arrow(label, rng):
+    image = Image.new("RGB", (48, 48), (rng.randint(200, 255),) * 3)
+    x, y, ink = rng.randint(2, 12), rng.randint(14, 34), (rng.randint(0, 90),) * 3
+    ImageDraw.Draw(image).line((x, y, x + 22, y), fill=ink, width=4)
+    ImageDraw.Draw(image).polygon([(x + 20, y - 10), (x + 33, y), (x + 20, y + 10)], fill=ink)
+    return image if label == "right" else ImageOps.mirror(image)
+
+
+def edge_mark(label, rng):
+    """A wide picture, of which a centre crop would lose the mark."""
+    image = samples.disc("green", rng).resize((96, 48))
+    if label == "marked":
+        top = rng.randint(0, 32)
+        ImageDraw.Draw(image).rectangle((93, top, 95, top + 15), fill="red")
+    return image
+
+
+@pytest.mark.usefixtures("keep_last_epoch")
+@pytest.mark.parametrize(
+    ("draw", "labels"), [(arrow, ["left", "right"]), (edge_mark, ["marked", "plain"])]
+)
+def test_direction_and_the_very_edge_can_be_learnt(train, draw, labels):
+    rng = random.Random(0)
+    files = [samples.encoded(draw(label, rng)) for label in labels * 50]
+    data = pa.table({"image": files, "label": labels * 50})
+    results = train(data, backbone=None, image_size=56, methods="top,full", epochs=4).results
+    for name in "top", "full":
+        assert results.scored[name].test["accuracy"].value >= 0.95, name

@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from tests import samples
+from topwork.finetune.encoding.tokens import Tokens
+from topwork.finetune.errors import NothingTrained
+from topwork.finetune.network import Network
+from topwork.finetune.training import batching
+from topwork.finetune.training.schedule import Schedule
+
+NOISE = samples.noisy(samples.texts(), 1.0)
+
+
+def test_training_stops_early_unless_the_epochs_are_given(train):
+    free = train(NOISE, methods="mlp").results.scored["mlp"].history
+    assert len(free["epochs"]) < free["schedule"]["epochs"]
+    fixed = train(NOISE, methods="mlp", epochs=70).results.scored["mlp"].history
+    assert [epoch["number"] for epoch in fixed["epochs"]] == list(range(1, 71))
+
+
+def test_the_best_epochs_weights_are_kept(train):
+    validation = samples.noisy(samples.texts(seed=1), 0.6)
+    options = {"validation": validation, "test": validation, "epochs": 60, "learning_rate": 0.03}
+    mlp = train(samples.noisy(samples.texts(), 0.6), methods="mlp", **options).results.scored["mlp"]
+    scores = [epoch["validation_score"] for epoch in mlp.history["epochs"]]
+    assert mlp.test["accuracy"].value == max(scores) > scores[-1]
+
+
+def test_a_last_batch_of_one_row_trains_with_batch_norm(train, tmp_path):
+    backbone = samples.random_timm_backbone(tmp_path / "backbone")
+    held = {"validation": samples.pictures(2, seed=1), "test": samples.pictures(2, seed=2)}
+    options = {"methods": "mlp,top,full", "batch_size": 8, "epochs": 1, "image_size": 32}
+    results = train(samples.pictures(3), backbone=backbone, **held, **options).results
+    assert list(results.scored) == ["mlp", "top", "full"]
+
+
+@pytest.mark.parametrize("option", [{"l1": 0.01}, {"l2": 0.1}, {"weight_decay": 20}])
+def test_each_penalty_shrinks_the_weights(train, option):
+    def size(**options):
+        run = train(samples.texts(), methods="mlp", epochs=10, **options)
+        return load_file(run.folder / "models/mlp/head.safetensors")["first.weight"].abs().mean()
+
+    assert size(**option) < 0.8 * size()
+
+
+def test_the_users_settings_are_the_ones_used(train):
+    options = {"learning_rate": 0.002, "batch_size": 5, "epochs": 2, "mlp_widths": "7,4"}
+    run = train(samples.texts(), methods="mlp,top,full", max_tokens=6, **options)
+    for method in run.results.scored.values():
+        schedule = method.history["schedule"]
+        assert schedule == {"epochs": 2, "batch_size": 5, "learning_rate": 0.002, "patience": None}
+    assert run.load("mlp").network.head.rest[2].weight.shape == (4, 7)
+    assert run.load("full").preprocessor.max_tokens == 6
+
+
+def test_a_loss_that_turns_nan_in_half_precision_is_retried_in_fp32(train, monkeypatch):
+    forward = Network.forward
+
+    def overflowing(network, batch):
+        is_half_training = network.training and torch.is_autocast_enabled("cpu")
+        return forward(network, batch) * (torch.nan if is_half_training else 1)
+
+    monkeypatch.setattr(Network, "forward", overflowing)
+    results = train(samples.texts(), methods="probe,full", precision="bf16", epochs=1).results
+    assert {name: m.precision for name, m in results.scored.items()} == {
+        "probe": "bf16",
+        "full": "fp32",
+    }
+    assert "full diverged in bf16, and was run again in fp32." in results.notices
+
+
+def test_a_method_that_diverges_is_listed_as_failed_and_never_ranked(train):
+    run = train(samples.texts(), methods="constant,mlp,full", learning_rate=1e30, epochs=2)
+    assert run.best == "constant"
+    for name in "mlp", "full":
+        assert "NaN" in run.results.methods[name].error
+    assert [path.name for path in (run.folder / "models").iterdir()] == ["constant"]
+
+
+def test_a_run_with_no_model_at_all_is_an_error_and_leaves_nothing(train, tmp_path):
+    with pytest.raises(NothingTrained, match="mlp: its loss was NaN"):
+        train(samples.texts(), methods="mlp", learning_rate=1e30, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_rate_warms_up_and_then_decays():
+    rates = [Schedule(1, 1, 0.5, None).rate_at(step, 1000) for step in range(1000)]
+    np.testing.assert_allclose(rates[:100], np.linspace(0.005, 0.5, 100))
+    np.testing.assert_allclose(rates[100:], np.linspace(0.5, 0, 901)[:-1])
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=300), st.integers(1, 40))
+def test_every_row_is_in_exactly_one_batch(lengths, size):
+    inputs, rows = Tokens.of([[1] * length for length in lengths]), np.arange(len(lengths))
+    for batches in (
+        batching.shuffled(inputs, rows, size, np.random.default_rng(0)),
+        batching.longest_first(inputs.sizes, 40, size),
+    ):
+        assert sorted(np.concatenate(batches)) == list(rows)
+        assert max(map(len, batches)) <= size
