@@ -1,6 +1,7 @@
 """Every training option, declared once. Flags, keywords and the saved JSON derive from here."""
 
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -13,6 +14,10 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 def _as_sequence(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
+
+
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, PurePath) else value
 
 
 def _split_at_commas(value: object) -> object:
@@ -51,7 +56,7 @@ class Recipe(BaseModel):
     task: Literal["classification"] | None = None
     """The kind of target. Needed only when the labels could be quantities."""
     metric: str | None = None
-    """The score that chooses settings and the best method: accuracy (default) or macro_f1."""
+    """The score that chooses k, the epoch and the best method: accuracy (default) or macro_f1."""
     validation_share: Share | None = None
     """The share of rows held out to choose by. Default: 0.1, up to 0.2 of a small set."""
     test_share: Share | None = None
@@ -59,7 +64,7 @@ class Recipe(BaseModel):
 
     methods: Annotated[tuple[str, ...], CommaSeparated] = ()
     """The methods to run, joined by commas. Default: all."""
-    backbone: str | None = None
+    backbone: Annotated[str | None, BeforeValidator(_path_as_text)] = None
     """A transformers or timm model, by Hub name or folder. Default: MiniLM-L6 or DINOv2-small."""
     tokenizer: str | None = None
     """A tiktoken encoding or model name for the baselines. Default: the backbone's tokenizer."""

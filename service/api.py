@@ -51,7 +51,13 @@ class Run:
 
     def load(self, method: str | None = None) -> Model:
         """The best model, or the named method's."""
-        return methods.load(self.folder / folder.MODELS / (method or self.best))
+        name, recipe = method or self.best, Recipe.from_options(self.results.recipe)
+        if name not in self.results.scored:
+            raise InputError(
+                f'This run has no model "{name}". It has {quoted(self.results.scored)}.'
+            )
+        path = self.folder / self.results.scored[name].model
+        return methods.load(path, device=recipe.device, precision=recipe.precision)
 
 
 def compare(

@@ -29,7 +29,7 @@ def train(tmp_path, tiny_text_backbone):
 
 @pytest.fixture(scope="session")
 def text_run(tmp_path_factory):
-    """Every method, with the default backbone. Noisy labels give fine-tuning something to change."""
+    """Every method, with the default backbone. Noisy labels leave fine-tuning work to do."""
     data = samples.noisy(samples.texts(), 0.3)
     return topwork.compare(data, out=tmp_path_factory.mktemp("text") / "run", epochs=3, **ON_CPU)
 

@@ -59,7 +59,7 @@ class FrozenOutputs(Inputs):
     store: Tensor
 
     def __post_init__(self) -> None:
-        self.sizes = self.inputs.sizes
+        self.sizes, self.can_pad = self.inputs.sizes, self.inputs.can_pad
 
     @classmethod
     @torch.no_grad()

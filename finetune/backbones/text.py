@@ -114,7 +114,7 @@ class TextBackbone(Backbone):
 
     def _has_positions_for(self, length: int) -> bool:
         """An index past a table's end cannot be caught on a GPU, so it must not be tried."""
-        limit = getattr(self.model.config, "max_position_embeddings", None) or np.inf
+        limit = _positions(self.model) or np.inf
         return self.packing is not None and self.packing.first_position + length <= limit
 
     def _gives(self, expected: Tensor, lines: Lines, hardware: Hardware) -> bool:
@@ -144,7 +144,7 @@ def load_pretrained(
     max_tokens = max_tokens or min(DEFAULT_MAX_TOKENS, limit or DEFAULT_MAX_TOKENS)
     # E5 was trained with this before every text that is not a passage to retrieve.
     prefix = "query: " if "e5-" in name.lower().rpartition("/")[2] else ""
-    return backbone, TextPreprocessor(tokenizer, max_tokens, prefix)
+    return backbone, TextPreprocessor(tokenizer, max_tokens, prefix, _ignores_padding(backbone))
 
 
 @contextmanager
@@ -174,6 +174,14 @@ def _only_rows(table: nn.Embedding, ids: np.ndarray) -> Iterator[None]:
         table.weight, table.padding_idx = whole, padding
 
 
+@torch.no_grad()
+def _ignores_padding(backbone: TextBackbone) -> bool:
+    """Models that mix tokens by convolution or Fourier transform see it in spite of the mask."""
+    trial = Tokens.of([range(5, 8), range(5, 13)])
+    alone, padded = (backbone(trial.batch(np.arange(count)))[0] for count in (1, 2))
+    return agree(padded, alone)
+
+
 def _own_text_only(row: Tensor, *, causal: bool) -> Tensor:
     """An additive mask, [lines, 1, length, length], that keeps attention inside each text."""
     allowed = row[:, None, :, None] == row[:, None, None, :]
@@ -189,9 +197,14 @@ def _stated_pooling(folder: Path) -> str:
     return "mean"
 
 
+def _positions(model: Any) -> int:
+    """Zero if there is no limit, which XLNet states as -1."""
+    return max(0, getattr(model.config, "max_position_embeddings", None) or 0)
+
+
 def _token_limit(model: Any) -> int | None:
-    positions = getattr(model.config, "max_position_embeddings", None)
+    positions = _positions(model)
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
     # RoBERTa and its kin count positions from just after the padding token's id.
     padding = getattr(table, "padding_idx", None)
-    return int(positions) - (0 if padding is None else padding + 1) if positions else None
+    return positions - (0 if padding is None else padding + 1) if positions else None

@@ -24,6 +24,7 @@ from topwork.finetune.backbones.text import unfused_attention
 from topwork.finetune.encoding.inputs import Inputs, Settings
 from topwork.finetune.encoding.pixels import ImagePreprocessor, Pixels
 from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.events import notice
 from topwork.finetune.hardware import Hardware
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -40,6 +41,7 @@ class Expectation(NamedTuple):
 
     side: int
     patch: int
+    """1 if it does not cut images into patches."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -91,7 +93,7 @@ class TimmBackbone(VisionBackbone):
         trained = config.get("pretrained_cfg", config)
         patch = re.search(r"patch(\d+)", config["architecture"])
         side = trained["input_size"][-1]
-        return Expectation(side, int(patch[1]) if patch else 32, trained["mean"], trained["std"])
+        return Expectation(side, int(patch[1]) if patch else 1, trained["mean"], trained["std"])
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
@@ -137,7 +139,7 @@ class TransformersVisionBackbone(VisionBackbone):
         side, patch = config.get("image_size"), config.get("patch_size")
         return Expectation(
             side if isinstance(side, int) else 224,
-            patch if isinstance(patch, int) and patch > 4 else 32,
+            patch if isinstance(patch, int) else 1,
             stated.get("image_mean", IMAGENET_MEAN) if is_normalised else (0.0,),
             stated.get("image_std", IMAGENET_STD) if is_normalised else (1.0,),
         )
@@ -150,6 +152,8 @@ class TransformersVisionBackbone(VisionBackbone):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Of a model of images and text, such as CLIP, only the half that sees.
         config = getattr(config, "vision_config", config)
+        if hasattr(config, "mask_ratio"):
+            config.mask_ratio = 0.0  # MAE hides patches at random, even when it is not training.
         model = from_pretrained(AutoModel, folder, config=config)
         if hasattr(getattr(model, "pooler", None), "dense"):
             model.pooler = None  # ViT's is untrained in most checkpoints.
@@ -185,11 +189,13 @@ def load_pretrained(
     is_dinov2 = "dinov2" in config.get("architecture", config.get("model_type", ""))
     # Enlarging small pictures helps up to a point, and past it only costs time.
     useful = max(SMALLEST_SIDE, LARGEST_ENLARGEMENT * typical_side)
-    useful = math.ceil(useful / expected.patch) * expected.patch
     side = image_size or min(DINOV2_SIDE if is_dinov2 else expected.side, useful)
-    if "patch" in str(config.get("architecture", list(config.get("vision_config", config)))):
-        # Patches that do not fit would cut off the right and bottom edges.
-        side = math.ceil(side / expected.patch) * expected.patch
+    # A patch that does not fit would be cut off, and with it the right and bottom edges.
+    side = math.ceil(side / expected.patch) * expected.patch
+    if image_size and side != image_size:
+        notice(
+            f"Images are {side} pixels a side, which is a whole number of the backbone's patches."
+        )
 
     def load_at(side: int) -> tuple[VisionBackbone, ImagePreprocessor]:
         backbone = kind.load(folder, {"side": side, "mean": expected.mean, "std": expected.std})

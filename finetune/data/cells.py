@@ -4,6 +4,7 @@ import json
 import math
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 
@@ -34,10 +35,11 @@ def tidy_column(column: pa.ChunkedArray) -> list[str]:
 
 def column_of(values: Sequence[object]) -> pa.Array:
     """Keep a column's type where it has one. A column of mixed types is text."""
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        return pa.array([as_text(value) or None for value in values], pa.large_string())
+    with suppress(pa.ArrowException, OverflowError):
+        column = pa.array(values, from_pandas=True)
+        if "struct<>" not in str(column.type):  # Parquet cannot hold an empty record.
+            return column
+    return pa.array([as_text(value) or None for value in values], pa.large_string())
 
 
 def is_number(text: str) -> bool:

@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -14,6 +13,7 @@ import charset_normalizer
 import pyarrow as pa
 
 from topwork.finetune.errors import InputError, counted
+from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, folded
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -21,6 +21,7 @@ SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"
 """A separator that never occurs, so that the commas in a list of texts are just commas."""
 RECORDS_SAMPLED = 100
+MOST_FULL_LINES_ABOVE = 10
 MOST_CELL_CHARACTERS = 10_000_000
 
 
@@ -40,12 +41,17 @@ class Damaged(Exception):
 
 
 def decode(path: Path) -> str:
-    # The library's own ranking takes some valid UTF-8 for Windows-1252.
-    valid = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=math.inf)
-    guess = min(valid, key=lambda match: ENCODINGS.index(match.encoding), default=None)
-    if guess is None:
+    # The first encoding that fits: the library's own ranking takes some UTF-8 for Windows-1252.
+    fitting = charset_normalizer.from_path(
+        path, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    match = min(fitting, key=lambda each: ENCODINGS.index(each.encoding), default=None)
+    if match is None:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    return str(guess)
+    if match.encoding == "cp1252":
+        example = next(word for word in str(match).split() if not word.isascii())[:40]
+        notice(f'{path} is not valid UTF-8, so it is read as Windows-1252, as in "{example}".')
+    return str(match)
 
 
 def read(path: Path, expected: Collection[str]) -> Examples:
@@ -62,6 +68,8 @@ def read(path: Path, expected: Collection[str]) -> Examples:
             f"{path} is damaged: {fault}. A cell that holds the separator, a quote or a line "
             "break must be in double quotes, with its own quotes doubled."
         ) from None
+    if title := [line.strip() for line in lines[: layout.header_line - 1] if line.strip()]:
+        notice(f'The header of {path} is line {layout.header_line}, below "{title[0][:40]}".')
     columns, names = [], []
     for index, name in enumerate(layout.header):
         cells = [record.cells[index] for record in records]
@@ -73,26 +81,35 @@ def read(path: Path, expected: Collection[str]) -> Examples:
 
 
 def _layout(lines: list[str], expected: set[str]) -> Layout:
-    """Find the separator and the header: the first record as wide as most that follow it."""
-    named, unnamed = [], []
+    """Find the separator and the header: by an expected heading, or else by the table's shape."""
+    candidates = []
     for separator in (*SEPARATORS, ONE_COLUMN):
         sample = [record for record in _sample(lines, separator) if _filled(record)]
+        fullest = max(map(_filled, sample), default=0)
         for index, record in enumerate(sample):
-            layout = Layout(separator, record.line, record.cells)
-            widths = Counter(len(later.cells) for later in sample[index + 1 :] or [record])
-            agreement = widths[len(record.cells)] / widths.total()
-            is_row = _filled(record) > 1 and _filled(record) * 2 >= len(record.cells)
-            if not (is_row or separator == ONE_COLUMN):
-                continue
-            # A line of text is one column only if no separator makes a table of the file.
-            rank = (is_row and agreement > 0.5, -record.line, agreement, _filled(record))
-            if expected & {folded(cell) for cell in record.cells}:
-                named.append((rank, layout))
-            else:
-                unnamed.append((rank, layout))
-    if not (named or unnamed):
-        return Layout(",", 1, [lines[0].strip()])
-    return max(named or unnamed)[1]
+            width, below = len(record.cells), sample[index + 1 :] or [record]
+            is_named = _holds_a_heading(record, sample, expected)
+            is_full = _filled(record) > 1 and _filled(record) * 2 >= fullest
+            if separator == ONE_COLUMN or is_full or (is_named and width > 1):
+                agreement = sum(len(later.cells) == width for later in below) / len(below)
+                # Lines of text are one column only if no separator makes a table of them.
+                is_table = width > 1 and agreement > 0.5
+                rank = (is_named, is_table, is_named * _filled(record), -record.line, agreement)
+                candidates.append((rank, width, Layout(separator, record.line, record.cells)))
+    return max(candidates)[-1] if candidates else Layout(",", 1, [lines[0].strip()])
+
+
+def _holds_a_heading(record: Record, sample: list[Record], expected: set[str]) -> bool:
+    """Whether a cell is an expected heading, and not a value that is spelt like one."""
+    for column, cell in enumerate(record.cells):
+        if folded(cell) not in expected:
+            continue
+        others = [r for r in sample if len(r.cells) == len(record.cells) and r != record]
+        above = [r for r in others if r.line < record.line and _filled(r) >= _filled(record)]
+        is_repeated = any(r.cells[column] == cell and r.cells != record.cells for r in others)
+        if not (above and is_repeated) and len(above) <= MOST_FULL_LINES_ABOVE:
+            return True
+    return False
 
 
 def _sample(lines: list[str], separator: str) -> list[Record]:
@@ -136,7 +153,13 @@ def _rows(lines: list[str], layout: Layout, *, quotes: bool) -> list[Record]:
             found = counted(len(record.cells), "cell")
             raise Damaged(f"line {record.line} has {found}, and the header has {width}")
         rows.append(record)
+    if not quotes and sum(map(_has_quoted_cell, rows)) > max(1, len(rows) / 10):
+        raise Damaged("its cells are in quotes")
     return rows
+
+
+def _has_quoted_cell(record: Record) -> bool:
+    return any(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in record.cells)
 
 
 def _records(

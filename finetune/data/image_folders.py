@@ -1,6 +1,7 @@
 """Images in a folder or a zip, labelled by the folders that they lie in."""
 
 import os
+import re
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,7 +21,9 @@ PART_NAMES = {
     "valid": "validation",
     "validation": "validation",
     "dev": "validation",
+    "eval": "validation",
     "test": "test",
+    "holdout": "test",
     "testing": "test",
 }
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
@@ -33,7 +36,7 @@ Folders = tuple[str, ...]
 def read_folder(root: Path) -> Examples:
     files: dict[str, Cell] = {}
     folders = []
-    for parent, children, names in os.walk(root, followlinks=True):
+    for parent, children, names in os.walk(root, onerror=_raise, followlinks=True):
         here = Path(parent)
         children[:] = [name for name in children if not _is_clutter(name)]
         folders.append(here.relative_to(root).as_posix())
@@ -57,6 +60,10 @@ def read_zip(path: Path) -> Examples:
         if not member.is_dir()
     }
     return _examples(str(path), files, [_member_path(m) for m in members if m.is_dir()])
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 def _member_path(member: zipfile.ZipInfo) -> str:
@@ -109,6 +116,14 @@ def _layout(name: str, parents: set[Folders]) -> tuple[int, bool]:
         raise InputError(
             f"{name} has the split folders {quoted(sorted(parts))} beside "
             f"{quoted(sorted(tops - parts))}. Move the latter into a split, or out of {name}."
+        )
+    # Folders such as seg_train and seg_test, with the same folders inside, are no classes.
+    inside = [{p[1] for p in parents if p[1:] and p[0] == top} for top in tops]
+    is_split_like = any(set(re.findall("[a-z]+", top.lower())) & set(PART_NAMES) for top in tops)
+    if not has_parts and is_split_like and len(set.intersection(*inside)) > 1:
+        raise InputError(
+            f"The folders {quoted(sorted(tops))} in {name} look like splits, not classes. "
+            "Call them train, val and test, or give one as the data and another as --test."
         )
     return wrappers, has_parts
 

@@ -47,7 +47,7 @@ def holds_images(column: pa.ChunkedArray) -> bool:
     if kind == IMAGE:
         return True
     if pa.types.is_struct(kind):
-        return "bytes" in kind.names
+        return "bytes" in kind.names and _is_binary(kind.field("bytes").type)
     if not _is_binary(kind):
         return False
     # Some Parquet writers store text as bytes too.

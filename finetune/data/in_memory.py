@@ -1,6 +1,6 @@
 """Data that a Python caller already holds: DataFrames, Arrow tables, data sets and plain rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import pyarrow as pa
@@ -25,7 +25,7 @@ def read(data: Any) -> Examples:
         return Examples.of("the DataFrame", pa.table(columns, [str(n) for n in data.columns]))
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
         return Examples.of("the table", pa.table(data))
-    if isinstance(data, Mapping) and len({len(values) for values in data.values()}) == 1:
+    if isinstance(data, Mapping) and _are_columns(list(data.values())):
         return Examples.of("the table", pa.table({str(n): _column(v) for n, v in data.items()}))
     if isinstance(data, Sequence) and data and all(isinstance(row, Mapping) for row in data):
         return Examples.of("the rows", from_records(data))
@@ -38,6 +38,11 @@ def read(data: Any) -> Examples:
 def from_records(records: Sequence[Mapping[str, object]]) -> pa.Table:
     names = dict.fromkeys(name for record in records for name in record)
     return pa.table({name: _column([record.get(name) for record in records]) for name in names})
+
+
+def _are_columns(values: list[Any]) -> bool:
+    are_lists = all(isinstance(each, Sized) and not isinstance(each, str) for each in values)
+    return are_lists and len(set(map(len, values))) == 1
 
 
 def _column(values: Any) -> pa.Array:

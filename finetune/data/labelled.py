@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -120,12 +121,12 @@ def _report_copies(
             "Copies stay on one side of the split."
         )
     for kind, column in keys.items():
-        trained_on = set(column[split.train]) - {""}
-        for part, rows in ("validation", split.validation), ("test", split.test):
-            if shared := [row for row in rows if column[row] in trained_on]:
+        for (earlier, its_rows), (later, rows) in combinations(split._asdict().items(), 2):
+            seen = set(column[its_rows]) - {""}
+            if shared := [row for row in rows if column[row] in seen]:
                 notice(
-                    f"The given split overlaps: training rows have the same {kind} as "
-                    f"{counted(len(shared), f'{part} row')} ({examples.where(shared)}), "
+                    f"The given split overlaps: {earlier} rows have the same {kind} as "
+                    f"{counted(len(shared), f'{later} row')} ({examples.where(shared)}), "
                     "which can flatter the scores."
                 )
 

@@ -15,7 +15,8 @@ from topwork.finetune.recipe import Recipe
 
 DEFAULT_LABEL = "label"
 ROWS_SAMPLED = 5_000
-DATE_OR_NUMBER = re.compile(r"[\d\s.,:/+%$€£-]+(T[\d.:+-]+)?(Z| ?[AP]M| UTC)?")
+NUMBER = re.compile(r"[\d\s.,:/+%$€£-]+")
+YEAR_OR_TIME = re.compile(r"(?<!\d)((19|20)\d\d|\d\d?:\d\d)(?!\d)")
 # Scripts that put no spaces between words, in which about two characters make a word.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
 FEWEST_WORDS_OF_PROSE = 3
@@ -70,6 +71,8 @@ def select_inputs(examples: Examples, roles: Roles) -> pa.Table:
 def select(examples: Examples, roles: Roles) -> Examples:
     """Only the columns that have a role, in the same form whatever the source."""
     table = select_inputs(examples, roles)
+    if roles.label in roles.inputs:
+        raise InputError(f'"{roles.label}" is the input. Give --label another column.')
     label = DEFAULT_LABEL if examples.is_folder else examples.require(roles.label)
     table = table.append_column(roles.label, _strings(examples.table[label]))
     if roles.group and roles.group not in roles.inputs:
@@ -105,11 +108,13 @@ def _find_text(
     rows = np.random.default_rng(0).permutation(len(examples))[:ROWS_SAMPLED]
     sample = examples.table.select([*candidates, label]).take(rows)
     labels = tidy_column(sample[label])
-    reasons, prose, words_in = {}, [], {}
+    reasons, prose, words_in = {}, [], dict[str, int]()
     for name in candidates:
         cells = tidy_column(sample[name])
         distinct = set(cells) - {""}
-        words = [UNSPACED.sub(" x ", cell).split() for cell in distinct]
+        words = sum(len(UNSPACED.sub(" x ", cell).split()) for cell in distinct)
+        is_wordy = words >= FEWEST_WORDS_OF_PROSE * len(distinct)
+        is_category = len(distinct) <= min(50, len(cells) // 10)
         if not distinct:
             reasons[name] = "empty"
         elif _restates(cells, labels):
@@ -117,14 +122,14 @@ def _find_text(
             notice(f'The column "{name}" restates the label, so it is not learnt from.')
         elif sum(map(_is_date_or_number, distinct)) > 0.9 * len(distinct):
             reasons[name] = "numbers or dates"
+        elif _are_identifiers(distinct):
+            reasons[name] = "an identifier"
+        elif is_category and not is_wordy:
+            reasons[name] = "a category"
         else:
-            words_in[name] = sum(map(len, words))
-            is_category = len(distinct) <= min(50, len(cells) // 10)
-            if words_in[name] >= FEWEST_WORDS_OF_PROSE * len(distinct) and not is_category:
+            words_in[name] = words
+            if is_wordy and not is_category:
                 prose.append(name)
-            elif _are_identifiers(distinct):
-                reasons[name] = "an identifier"
-                del words_in[name]
     if not words_in:
         why = "".join(f' "{name}": {reason}.' for name, reason in list(reasons.items())[:8])
         raise InputError(
@@ -142,10 +147,12 @@ def _restates(cells: list[str], labels: list[str]) -> bool:
 
 
 def _is_date_or_number(cell: str) -> bool:
-    return is_number(cell) or DATE_OR_NUMBER.fullmatch(cell) is not None
+    """A date has few words, in any language: a weekday, a month, a time zone."""
+    is_date = YEAR_OR_TIME.search(cell) and len(re.findall(r"[^\W\d]+", cell)) <= 4
+    return bool(is_number(cell) or NUMBER.fullmatch(cell) or (is_date and len(cell) < 40))
 
 
 def _are_identifiers(distinct: set[str]) -> bool:
     """Codes and file names: no spaces, and a digit or an image's ending."""
-    code = re.compile(r"\S*\d\S*|.*\.(jpe?g|png|gif|bmp|tiff?|webp)", re.IGNORECASE)
+    code = re.compile(r"[!-~]*\d[!-~]*|.*\.(jpe?g|png|gif|bmp|tiff?|webp)", re.IGNORECASE)
     return sum(code.fullmatch(cell) is not None for cell in distinct) > 0.9 * len(distinct)

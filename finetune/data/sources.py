@@ -18,6 +18,8 @@ from topwork.finetune.errors import InputError, first_line, listed, quoted, sugg
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples
 
+PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
 
 def _read_json_lines(path: Path, expected: Collection[str]) -> Examples:
     records, places = [], []
@@ -35,6 +37,8 @@ def _read_json_lines(path: Path, expected: Collection[str]) -> Examples:
             )
         records.append({name.strip(): value for name, value in record.items()})
         places.append(f"line {number}")
+    if not records:
+        raise InputError(f"{path} is empty. It needs at least one row.")
     return Examples.of(str(path), in_memory.from_records(records), places)
 
 
@@ -61,7 +65,10 @@ def read(data: object, expected: Collection[str] = ()) -> Examples:
         raise InputError(
             f"{examples.name} has several columns called {quoted(repeated)}. Rename all but one."
         )
-    return replace(examples, table=examples.table.rename_columns(names))
+    # Polars hands over Arrow's view types, which cannot be indexed.
+    types = [PLAIN_TYPES.get(kind, kind) for kind in examples.table.schema.types]
+    table = examples.table.rename_columns(names).cast(pa.schema(zip(names, types, strict=True)))
+    return replace(examples, table=table)
 
 
 def read_held_out(data: object, expected: Collection[str], part: str) -> Examples:

@@ -37,6 +37,8 @@ class Inputs(ABC):
 
     sizes: np.ndarray
     """What each row costs to compute, in tokens or their like."""
+    can_pad: bool = True
+    """Whether rows of different sizes can share a batch and still give what they give alone."""
 
     @property
     def is_padded(self) -> bool:

@@ -48,6 +48,7 @@ class Tokens(Inputs):
     """All texts end to end, and then one more id that stands for padding."""
     sizes: np.ndarray
     truncated: np.ndarray
+    can_pad: bool = True
     can_pack: bool = False
     few_shapes: bool = False
     """Round batch shapes up, for a device that prepares its work once for each shape."""
@@ -109,7 +110,8 @@ class TextPreprocessor(Preprocessor):
     kind: ClassVar[str] = "tokens"
     tokenizer: BackboneTokenizer
     max_tokens: int
-    prefix: str = ""
+    prefix: str
+    can_pad: bool
 
     def encode(self, table: pa.Table, hardware: Hardware) -> Tokens:
         before, after = self.tokenizer.markers()
@@ -125,11 +127,11 @@ class TextPreprocessor(Preprocessor):
             raise UnreadableRows(dict.fromkeys(empty.tolist(), "the text has no tokens"))
         truncated = sizes > self.max_tokens
         ids = np.delete(ids, np.cumsum(sizes)[truncated] - len(after) - 1)
-        return Tokens(np.append(ids, 0), sizes - truncated, truncated)
+        return Tokens(np.append(ids, 0), sizes - truncated, truncated, self.can_pad)
 
     def save(self, folder: Path) -> Settings:
         self.tokenizer.save(folder)
-        return {"max_tokens": self.max_tokens, "prefix": self.prefix}
+        return {"max_tokens": self.max_tokens, "prefix": self.prefix, "can_pad": self.can_pad}
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from topwork.finetune.encoding.inputs import Settings
-from topwork.finetune.events import stage
+from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted, Search
+from topwork.finetune.fitted import Choice, Fitted, Search
 from topwork.finetune.network import Head, Network, Scaler
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
@@ -63,19 +63,19 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     train, targets = train[order], task.as_vectors(lesson.train_targets[order]).to(train.device)
 
     def search_over(gammas: Sequence[float], rows: int) -> tuple[KernelHead, Tensor, Search]:
-        search, solutions = Search(), {}
-        for gamma in gammas:
+        search = Search()
+        for gamma in tracked("solving", gammas):
             for penalty, head in solve(train[:rows], targets[:rows], gamma, PENALTIES):
                 outputs = head(validation).cpu()
-                if search.add({"gamma": gamma, "penalty": penalty}, lesson.judge(outputs)):
-                    solutions[search.chosen] = copy.deepcopy(head), outputs
-            advance()
-        return *solutions[search.chosen], search
+                choice: Choice = {"gamma": gamma, "penalty": penalty, "rows": rows}
+                if search.add(choice, lesson.judge(outputs)):
+                    best = copy.deepcopy(head), outputs
+        return *best, search
 
-    with stage("solving", len(GAMMAS) + 1) as advance:
-        head, outputs, search = search_over(GAMMAS, MOST_ROWS_TO_SEARCH_GAMMA)
-        if len(train) > MOST_ROWS_TO_SEARCH_GAMMA:
-            head, outputs, search = search_over([head.settings["gamma"]], len(train))
+    head, outputs, search = search_over(GAMMAS, min(len(train), MOST_ROWS_TO_SEARCH_GAMMA))
+    if len(train) > MOST_ROWS_TO_SEARCH_GAMMA:
+        head, outputs, final = search_over([head.settings["gamma"]], len(train))
+        search = Search(search.trials + final.trials, len(search.trials) + final.chosen)
     return Fitted(preprocessor, Network(backbone, head), outputs, search)
 
 

@@ -60,11 +60,13 @@ class Classification(Task):
 
     def review(self, labels: np.ndarray, split: Split) -> None:
         for part, rows in ("validation", split.validation), ("test", split.test):
-            present = set(labels[rows])
-            if unknown := sorted(present - set(self.classes)):
+            if unknown := sorted(set(labels[rows]) - set(self.classes)):
                 notice(f"Never trained on, so always wrong in {part}: {quoted(unknown)}.")
-            if len(rows) and (absent := [name for name in self.classes if name not in present]):
-                notice(f"Trained on but not scored, having no {part} rows: {quoted(absent)}.")
+        validated, tested = set(labels[split.validation]), set(labels[split.test])
+        if untested := [name for name in self.classes if name not in tested]:
+            notice(f"Trained on but not scored, having no test rows: {quoted(untested)}.")
+        if unheard := sorted(set(self.classes) & tested - validated):
+            notice(f"Scored, but with no validation rows to choose by: {quoted(unheard)}.")
 
     def as_vectors(self, targets: Tensor) -> Tensor:
         return functional.one_hot(targets, self.width).float()

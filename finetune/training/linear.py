@@ -19,6 +19,7 @@ from topwork.finetune.training.lesson import Lesson
 INVERSE_PENALTIES = (0.3, 1, 3, 10, 30, 100, 300, 1_000)
 """As scikit-learn's C for rows of unit length. Each solution is the start of the next."""
 MOST_ITERATIONS = 100
+WEIGHT_TOLERANCE = 0.02
 
 
 class Solution(NamedTuple):
@@ -66,8 +67,8 @@ def minimise(
         variables,
         max_iter=MOST_ITERATIONS * (10 if l1 else 1),
         history_size=8,
-        tolerance_grad=1e-7,
-        tolerance_change=1e-6 if not l1 else 1e-9,
+        # A gradient g leaves the weights within about g / l2 of the minimum.
+        tolerance_grad=WEIGHT_TOLERANCE * l2 / (squared_norms(features).mean().sqrt().item() or 1),
         line_search_fn="strong_wolfe",
     )
 

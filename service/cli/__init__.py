@@ -1,5 +1,6 @@
 """The `topwork` command."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from topwork.service.cli.commands import app
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 when done, 2 when the input or options are at fault, and 1 for anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
     try:
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except CycloptsError as error:

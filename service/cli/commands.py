@@ -132,6 +132,10 @@ def _given(recipe: Recipe | None) -> dict[str, Any]:
 def _train(data: Path, files: Files, options: dict[str, Any]) -> None:
     options |= {"test": files.test, "validation": files.validation, "config": files.config}
     if files.dry_run:
+        from topwork.service.comparison import folder
+
+        if files.out:
+            folder.check(files.out, overwrite=files.overwrite)
         topwork.plan(data, **options)
     else:
         topwork.compare(data, out=files.out, overwrite=files.overwrite, **options)

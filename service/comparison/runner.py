@@ -160,7 +160,7 @@ class Comparison:
             test=score_intervals(task, self._test_targets, self._decisions[name]),
             fit_seconds=round(clock.seconds, 3),
             predict_seconds=round(seconds, 3),
-            precision=hardware.precision,
+            precision=hardware.precision if fitted.network.encoder else "fp32",
             model=model_path,
             predictions=predictions_path,
             search=asdict(fitted.search) if fitted.search else None,

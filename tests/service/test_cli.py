@@ -32,6 +32,10 @@ def topwork(tmp_path, monkeypatch, capsys):
     return command
 
 
+def names_in(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
 def rows_of(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
@@ -62,7 +66,7 @@ def test_the_demo_tells_the_whole_story_and_labels_new_tickets(topwork):
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(topwork):
     status, out, _ = topwork("compare data.csv --dry-run --test-share 0.5")
-    assert (status, os.listdir()) == (0, ["data.csv"])
+    assert (status, names_in()) == (0, ["data.csv"])
     assert "45 test" in out
 
 
@@ -100,7 +104,7 @@ def test_flags_win_over_the_config_file(topwork):
 )
 def test_bad_input_gets_one_message_and_status_2_and_changes_nothing(topwork, arguments, mentions):
     status, _, err = topwork(f"compare {arguments}")
-    assert (status, os.listdir()) == (2, ["data.csv"])
+    assert (status, names_in()) == (2, ["data.csv"])
     assert err.count("Error: ") == 1
     assert [words for words in mentions if words not in err] == []
 
@@ -135,12 +139,12 @@ def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_finished_one(
     with monkeypatch.context() as patch:
         patch.setattr(runner.verdict, "sentences", interrupt)
         assert topwork(f"compare data.csv --out run --overwrite {QUICK}")[0] == 130
-    assert (Path("run/results.json").read_text(), os.listdir("run/models")) == (before, ["knn"])
+    assert (Path("run/results.json").read_text(), names_in("run/models")) == (before, ["knn"])
 
     assert topwork(f"compare data.csv --out run --overwrite {QUICK}")[0] == 0
-    assert os.listdir("run/models") == ["linear"]
+    assert names_in("run/models") == ["linear"]
     kept = {"models", "notes.txt", "predictions", "results.json", "split.csv"}
-    assert set(os.listdir("run")) == kept
+    assert names_in("run") == sorted(kept)
 
 
 def test_another_programs_results_are_never_overwritten(topwork):

@@ -143,6 +143,17 @@ def test_a_stated_pooling_is_used_in_either_format(stated, place, tmp_path):
     assert_close(outputs_of(backbone, inputs, ROWS, CPU), plain)
 
 
+@pytest.mark.parametrize("kind", ["convbert", "fnet", "xlnet"])
+def test_a_row_scores_the_same_alone_in_unusual_architectures(kind, train, tmp_path):
+    settings = {"d_head": 16} if kind == "xlnet" else {"initializer_range": 0.2}
+    backbone = samples.random_text_backbone(tmp_path / "backbone", kind, **settings)
+    model = train(samples.texts(), backbone=backbone, methods="probe").load()
+    texts = samples.texts(2)["text"].to_pylist()
+    alone = np.vstack([model.predict_proba([each]) for each in texts])
+    np.testing.assert_allclose(model.predict_proba(texts), alone, atol=1e-4)
+    assert alone.std(0).min() > 0.01
+
+
 def test_training_only_the_tokens_that_occur_gives_the_same_table(tiny_text_backbone):
     def table_after_a_step(backbone, inputs):
         backbone(inputs.batch(np.arange(2)))[:, 0].sum().backward()

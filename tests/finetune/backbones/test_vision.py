@@ -76,6 +76,7 @@ OTHERS = {
     "timm convnext": lambda f: samples.random_timm_backbone(f, "test_convnext"),
     "timm mobilenet": lambda f: samples.random_timm_backbone(f, "mobilenetv3_small_050"),
     "vit": lambda f: samples.random_vision_backbone(f, "vit", **SMALL),
+    "mae": lambda f: samples.random_vision_backbone(f, "vit_mae", **SMALL),
     "resnet": lambda f: samples.random_vision_backbone(f, "resnet", hidden_sizes=[32] * 4),
     "swin": lambda f: samples.random_vision_backbone(f, "swin", embed_dim=24, depths=[1] * 4),
     "clip": lambda f: samples.random_vision_backbone(

@@ -66,7 +66,14 @@ def test_split_folders_are_used_as_given(tmp_path):
     shutil.rmtree(tmp_path / "val" / "blue")
     plan = planned(tmp_path)
     assert (plan.rows.train, plan.rows.validation, plan.rows.test) == (24, 4, 9)
-    assert plan.notices == ['Trained on but not scored, having no validation rows: "blue".']
+    assert plan.notices == ['Scored, but with no validation rows to choose by: "blue".']
+
+
+def test_splits_with_unknown_names_are_not_taken_for_classes(tmp_path):
+    for name in "seg_train", "seg_test":
+        samples.write_folders(tmp_path / name, samples.pictures(5))
+    with pytest.raises(topwork.InputError, match="look like splits"):
+        planned(tmp_path)
 
 
 def test_a_class_may_be_called_train_and_have_folders_inside(folder):

@@ -25,6 +25,8 @@ def test_only_free_text_is_learnt_from():
         "id": [f"T-{n}" for n in range(COUNT)],
         "opened": [f"2026-01-{n % 28 + 1:02} 10:{n % 60:02}" for n in range(COUNT)],
         "channel": ["by web form", "by e-mail message"] * (COUNT // 2),
+        "closed": [f"Mo., {n % 28 + 1}. März 2026" for n in range(COUNT)],
+        "country": ["UK", "FR", "DE"] * (COUNT // 3),
         "queue": [f"sent to the {label} team" for label in labels],
         "Text": TABLE["text"],
         "notes": samples.texts(seed=1)["text"],
@@ -39,6 +41,8 @@ def test_only_free_text_is_learnt_from():
         "opened": "not used: numbers or dates",
         "queue": "not used: restates the label",
         "channel": "not used: not free text",
+        "country": "not used: a category",
+        "closed": "not used: numbers or dates",
     }
     assert planned(columns).data.columns["notes"] == "text"
     assert planned(columns, input="id").data.columns["id"] == "text"
@@ -85,6 +89,9 @@ def test_a_given_split_is_used_as_given_and_its_overlap_reported():
     plan = planned(TABLE, validation=samples.texts(2, seed=1), test=TABLE[:4])
     assert (plan.rows.train, plan.rows.validation, plan.rows.test) == (COUNT, 6, 4)
     assert any("same input as 4 test rows" in notice for notice in plan.notices)
+    held = samples.texts(2, seed=1)
+    (overlap,) = planned(TABLE, validation=held, test=held).notices
+    assert "validation rows have the same input as 6 test rows" in overlap
 
 
 def test_the_shares_are_kept_in_every_class():

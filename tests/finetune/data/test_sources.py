@@ -34,6 +34,9 @@ def read(tmp_path, content, name="data.csv", encoding="utf-8", expected=("label"
         f"Export, March\n\n,\ntext,label\n{FIRST}\n,\n\n{SECOND}\n,\n",
         f"Label\nsep=,\n text , label\n{FIRST}\n{SECOND}\n",
         'text, label\n"Crème brûlée, très bon", "NA"\ntwo; words, 007\n',
+        f"text,label,,,\n{FIRST},,,\n{SECOND},,,\n",
+        f"Label,\ntext,label\n{FIRST}\n{SECOND}\n",
+        f"Exported,2026-03-01\ntext,label\n{FIRST}\n{SECOND}\n",
         f"text,label,\n{FIRST},\n{SECOND},\n",
         f"text,label\n{FIRST}\ntext,label\n{SECOND}\n",
     ],
@@ -68,6 +71,20 @@ def test_commas_in_a_single_column_are_text_and_an_empty_cell_is_a_row(tmp_path)
     assert examples.table["text"].to_pylist() == ["hello, you", "", "bye, now", "a, b"]
 
 
+def test_a_value_spelt_like_the_wanted_heading_is_not_taken_for_the_header(tmp_path):
+    table = read(tmp_path, "text,kind\na,ham\nb,spam\nc,ham\nd,spam\n", expected=["spam"]).table
+    assert (table.column_names, len(table)) == (["text", "kind"], 4)
+
+
+def test_an_index_column_with_no_heading_is_kept(tmp_path):
+    table = read(tmp_path, ",text\n0,hello\n1,bye\n", expected=["text"]).table
+    assert table.to_pydict() == {"column 1": ["0", "1"], "text": ["hello", "bye"]}
+
+
+def test_a_cell_cannot_choose_the_files_encoding(tmp_path):
+    assert read(tmp_path, "text,label\ncharset=cp1252,café\n").table["label"][0].as_py() == "café"
+
+
 def test_rows_are_named_by_file_line(tmp_path):
     assert read(tmp_path, 'Title\ntext,label\n"a\nb",x\n\nc,y\n').where([0, 1]) == "lines 3, 6"
 
@@ -78,6 +95,7 @@ def test_rows_are_named_by_file_line(tmp_path):
         ("a.csv", 'text,label\n"a\nb",x\nc,y\nd,e,z\nf,y\ng,y\n', "line 5 has 3 cells"),
         ("a.csv", 'text,label\n"a, b",x\nc,y\n"d,y\ne,x\n', "line 4"),
         ("a.csv", "text,label,text\na,b,c\n", 'several columns called "text"'),
+        ("a.csv", 'text,label\n"a","x"\n"b","y"\n"5" screen","x"\n', "line 4"),
         ("a.csv", "", "is empty"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "line 3"),
         ("a.parquet", "not parquet", "cannot be read"),
@@ -106,6 +124,7 @@ def test_every_source_of_the_same_rows_gives_the_same_data(tmp_path):
     dataset = datasets.Dataset(table)
     forms = [
         *(written(table, tmp_path / f"a.{end}") for end in ("csv", "tsv", "jsonl", "parquet")),
+        table.cast(pa.schema(dict.fromkeys(table.column_names, pa.string_view()))),
         table.to_pylist(),
         table.to_pydict(),
         frame.set_index(frame.index * 7),

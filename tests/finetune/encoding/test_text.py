@@ -1,4 +1,5 @@
 import threading
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -50,7 +51,7 @@ def test_bags_are_scikit_learns_tf_idf_of_the_training_rows(minilm):
         vectorizer = TfidfVectorizer(analyzer=analyzer, sublinear_tf=True, norm=None, **options)
         return vectorizer.fit(ids[:20]).transform(ids).toarray()
 
-    pairs = tf_idf(lambda ids: list(zip(ids, ids[1:], strict=False)), min_df=2)
+    pairs = tf_idf(lambda ids: list(pairwise(ids)), min_df=2)
     expected = normalize(np.hstack([tf_idf(list), bags.PAIR_WEIGHT * pairs]))
     np.testing.assert_allclose(ours, expected, atol=1e-6)
 
