@@ -41,11 +41,6 @@ class Pretrained(NamedTuple):
     inputs: Inputs
 
 
-class Embedded(NamedTuple):
-    embeddings: Vectors
-    frozen_outputs: FrozenOutputs | None
-
-
 @dataclass
 class Clock:
     seconds: float = 0.0
@@ -62,6 +57,7 @@ class Features:
         self._results: dict[Hashable, Any] = {}
         self._seconds: dict[Hashable, float] = {}
         self._used: set[Hashable] = set()
+        self._frozen: FrozenOutputs | None = None
 
     @contextmanager
     def timing(self) -> Iterator[Clock]:
@@ -113,21 +109,25 @@ class Features:
 
         return self.once("inputs", encode)
 
-    def embedded(self) -> Embedded:
-        """One pass gives the embeddings and, if top is to run, the frozen blocks' output."""
+    def embeddings(self) -> Vectors:
+        """The same pass records the frozen blocks' output, if top is to run."""
         backbone, _, inputs = self.pretrained()
 
-        def embed() -> Embedded:
-            cache = None
+        def embed() -> Vectors:
             if "top" in self._recipe.methods:
                 frozen = self.frozen_blocks()
-                cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
-            with cache.recording() if cache else nullcontext():
+                self._frozen = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
+            with self._frozen.recording() if self._frozen else nullcontext():
                 rows = np.arange(len(self._table))
-                embeddings = outputs_of(backbone, inputs, rows, self.hardware, "embedding")
-            return Embedded(Vectors(embeddings), cache)
+                return Vectors(outputs_of(backbone, inputs, rows, self.hardware, "embedding"))
 
         return self.once("embeddings", embed)
+
+    def take_frozen_outputs(self) -> FrozenOutputs | None:
+        """Hand over the largest cache, so that it is freed before the largest training starts."""
+        self.embeddings()
+        cache, self._frozen = self._frozen, None
+        return cache
 
     def frozen_blocks(self) -> int:
         """How many blocks top leaves as they are."""

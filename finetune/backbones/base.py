@@ -32,7 +32,7 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def learning_rate(self, blocks: int) -> float:
-        """A safe peak rate for training this many of the top blocks."""
+        """A safe peak rate for training this many of the top blocks, in batches of 64."""
 
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
         """The inputs, set to make the fastest batches that this backbone reads correctly."""

@@ -44,6 +44,8 @@ def plan(inputs: Inputs, split: Split, recipe: Recipe, learning_rate: float) -> 
     rows = len(split.train)
     size = min(BATCH_TOKENS / inputs.sizes[split.train].mean(), rows / FEWEST_BATCHES)
     batch_size = int(np.clip(2 ** np.floor(np.log2(size)), *BATCH_SIZES))
+    # Fewer rows give a noisier gradient, which calls for shorter steps.
+    learning_rate *= min(1, (recipe.batch_size or batch_size) / BATCH_SIZES[1]) ** 0.5
     return Schedule.planned(
         recipe, rows, batch_size=batch_size, learning_rate=learning_rate, steps=STEPS, epochs=EPOCHS
     )

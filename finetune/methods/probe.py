@@ -16,7 +16,7 @@ def build(task: Task, settings: Settings) -> Head:
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     backbone, preprocessor, _ = features.pretrained()
-    lesson = features.lesson(features.embedded().embeddings, split, task)
+    lesson = features.lesson(features.embeddings(), split, task)
     # top and full start from this head, so it is solved once for all three.
     head, outputs, search = features.once(
         ("probe", split.train.tobytes()),

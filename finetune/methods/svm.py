@@ -21,9 +21,9 @@ from topwork.finetune.tasks import Task
 
 MOST_SUPPORT_VECTORS = 4_096
 MOST_ROWS_TO_SEARCH_GAMMA = 2_048
-GAMMAS = (0.5, 1.0, 2.0)
+GAMMAS = (0.25, 0.5, 1.0, 2.0)
 """In units of one over the number of features, each of which has unit variance."""
-PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01)
+PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 JITTER = 3e-3
 """Lets fp32 factorise a kernel matrix in which some rows are nearly the same."""
 ROWS_AT_ONCE = 2_048
@@ -56,7 +56,7 @@ def build(task: Task, settings: Settings) -> Head:
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     backbone, preprocessor, _ = features.pretrained()
-    lesson = features.lesson(features.embedded().embeddings, split, task)
+    lesson = features.lesson(features.embeddings(), split, task)
     train, validation = lesson.matrices(features.hardware)
     assert isinstance(train, Tensor)
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(recipe.seed))

@@ -23,7 +23,7 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     for block in blocks:
         block.requires_grad_()
     # The frozen blocks give the same output every epoch, so they run once where they can.
-    cached = features.embedded().frozen_outputs
+    cached = features.take_frozen_outputs()
     network = Network(cached.encoder(backbone) if cached else backbone, head)
     schedule = full.plan(inputs, split, recipe, backbone.learning_rate(len(blocks)))
     lesson = features.lesson(cached or inputs, split, task)
