@@ -101,8 +101,8 @@ class Model:
             return data
         if isinstance(data, str | bytes):
             raise InputError("Give a list of inputs, even of one, or a pathlib.Path to read from.")
-        is_table = isinstance(data, os.PathLike | Mapping) or (
-            hasattr(data, "shape") and (hasattr(data, "columns") or hasattr(data, "features"))
+        is_table = isinstance(data, os.PathLike | Mapping) or any(
+            hasattr(data, attribute) for attribute in ("columns", "column_names")
         )
         if is_table or not isinstance(data, Iterable):
             return sources.read(data, self.roles.inputs)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -38,9 +38,12 @@ class Backbone(nn.Module, ABC):
         """The inputs, set to make the fastest batches that this backbone reads correctly."""
         return inputs
 
-    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> AbstractContextManager[None]:
+    @contextmanager
+    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
         """Changes that make training faster. They are undone afterwards."""
-        return nullcontext()
+        is_cpu_bf16 = hardware.device.type == "cpu" and hardware.precision == "bf16"
+        with unfused_attention(self.model) if is_cpu_bf16 else nullcontext():
+            yield
 
     def without_frozen_work(self, batch: Batch) -> Batch:
         """The least of a batch that the top blocks need beside the frozen blocks' output."""
@@ -61,6 +64,24 @@ class Backbone(nn.Module, ABC):
 def agree(ours: Tensor, plain: Tensor) -> bool:
     """Whether a shortcut gave the plain pass's result, apart from fp32 rounding."""
     return ours.shape == plain.shape and bool((ours - plain).norm() <= 2e-4 * plain.norm())
+
+
+@contextmanager
+def unfused_attention(model: nn.Module) -> Iterator[None]:
+    """On a CPU, the fused kernel's bf16 backward pass costs more than all the matrix products."""
+    switches: list[tuple[object, str, object]] = [
+        (module, "fused_attn", False) for module in model.modules() if hasattr(module, "fused_attn")
+    ]  # timm has a switch in each block, and transformers one in its config.
+    if hasattr(model, "config"):
+        switches.append((model.config, "_attn_implementation", "eager"))
+    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in switches]
+    for switch in switches:
+        setattr(*switch)
+    try:
+        yield
+    finally:
+        for original in originals:
+            setattr(*original)
 
 
 def from_pretrained(kind: Any, folder: Path, **options: object) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -125,12 +125,14 @@ class TextBackbone(Backbone):
 
     @contextmanager
     def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
-        with ExitStack() as stack:
-            if hardware.device.type == "cpu" and hardware.precision == "bf16":
-                stack.enter_context(unfused_attention(self.model))
-            table = self.model.get_input_embeddings()
-            if isinstance(inputs, Tokens) and table.weight.requires_grad:
-                stack.enter_context(_only_rows(table, np.unique(inputs.ids)))
+        assert isinstance(inputs, Tokens)
+        table = self.model.get_input_embeddings()
+        with (
+            super().prepared_to_train(inputs, hardware),
+            _only_rows(table, np.unique(inputs.ids))
+            if table.weight.requires_grad
+            else nullcontext(),
+        ):
             yield
 
 
@@ -145,17 +147,6 @@ def load_pretrained(
     # E5 was trained with this before every text that is not a passage to retrieve.
     prefix = "query: " if "e5-" in name.lower().rpartition("/")[2] else ""
     return backbone, TextPreprocessor(tokenizer, max_tokens, prefix, _ignores_padding(backbone))
-
-
-@contextmanager
-def unfused_attention(model: Any) -> Iterator[None]:
-    """On a CPU, the fused kernel's bf16 backward pass costs more than all the matrix products."""
-    original = model.config._attn_implementation
-    model.config._attn_implementation = "eager"
-    try:
-        yield
-    finally:
-        model.config._attn_implementation = original
 
 
 @contextmanager

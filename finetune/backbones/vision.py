@@ -5,7 +5,6 @@ import json
 import math
 import re
 from abc import abstractmethod
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -20,12 +19,10 @@ from topwork.finetune.backbones.base import (
     from_pretrained,
     quiet_transformers,
 )
-from topwork.finetune.backbones.text import unfused_attention
-from topwork.finetune.encoding.inputs import Inputs, Settings
+from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.encoding.pixels import ImagePreprocessor, Pixels
 from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.events import notice
-from topwork.finetune.hardware import Hardware
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DINOV2_SIDE = 140
@@ -75,17 +72,18 @@ class VisionBackbone(Backbone):
     def learning_rate(self, blocks: int) -> float:
         if any(isinstance(module, nn.BatchNorm2d) for module in self.modules()):
             return BATCH_NORM_RATE
-        width = min(min(weight.shape) for weight in self._last_matrices())
-        return TRANSFORMER_RATE_TIMES_SIZE / (width * blocks)
+        # A block's largest matrix is its MLP's, whose shorter side is the block's width.
+        largest = max(self.blocks[-1].parameters(), key=Tensor.numel)
+        return TRANSFORMER_RATE_TIMES_SIZE / (min(largest.flatten(1).shape) * blocks)
 
-    def _last_matrices(self) -> list[Tensor]:
-        weights = [weight for weight in self.blocks[-1].parameters() if weight.ndim > 1]
-        largest = max(weight.numel() for weight in weights)
-        return [weight.flatten(1) for weight in weights if weight.numel() == largest]
+    def _plain_weights(self) -> dict[str, Tensor]:
+        """safetensors cannot hold the channels-last layout."""
+        return {name: value.contiguous() for name, value in self.model.state_dict().items()}
 
 
 class TimmBackbone(VisionBackbone):
     kind: ClassVar[str] = "timm"
+    config: Settings
 
     @classmethod
     def expectation(cls, folder: Path) -> Expectation:
@@ -103,12 +101,13 @@ class TimmBackbone(VisionBackbone):
         is_fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
         resized = {"img_size": settings["side"]} if is_fixed else {}
         model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **resized)
-        model.topwork_config = config
-        return cls(model.eval(), settings)
+        backbone = cls(model.eval(), settings)
+        backbone.config = config
+        return backbone
 
     def save(self, folder: Path) -> Settings:
         folder.mkdir()
-        config = self.model.topwork_config
+        config = self.config
         trained = config.get("pretrained_cfg", config)
         kept = ("input_size", "fixed_input_size", "mean", "std", "first_conv", "classifier")
         saved = {
@@ -118,8 +117,7 @@ class TimmBackbone(VisionBackbone):
             "pretrained_cfg": {"num_classes": 0} | {k: trained[k] for k in kept if k in trained},
         }
         (folder / "config.json").write_text(json.dumps(saved, indent=2))
-        weights = {name: value.contiguous() for name, value in self.model.state_dict().items()}
-        save_file(weights, folder / "model.safetensors")
+        save_file(self._plain_weights(), folder / "model.safetensors")
         return self.settings
 
     def embed(self, pixels: Tensor) -> Tensor:
@@ -161,8 +159,7 @@ class TransformersVisionBackbone(VisionBackbone):
 
     def save(self, folder: Path) -> Settings:
         with quiet_transformers():
-            weights = {name: value.contiguous() for name, value in self.model.state_dict().items()}
-            self.model.save_pretrained(folder, state_dict=weights)
+            self.model.save_pretrained(folder, state_dict=self._plain_weights())
         return self.settings
 
     def embed(self, pixels: Tensor) -> Tensor:
@@ -174,10 +171,6 @@ class TransformersVisionBackbone(VisionBackbone):
             return states.mean((2, 3)) if pooled is None else pooled.flatten(1)
         # The summary token and the mean of the patches each know things that the other does not.
         return torch.cat([states[:, 0] if pooled is None else pooled, states[:, 1:].mean(1)], dim=1)
-
-    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> AbstractContextManager[None]:
-        is_slow = hardware.device.type == "cpu" and hardware.precision == "bf16"
-        return unfused_attention(self.model) if is_slow else nullcontext()
 
 
 def load_pretrained(

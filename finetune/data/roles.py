@@ -32,6 +32,8 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
     if group == label:
         raise InputError(f'"{label}" cannot be both the label and the --group.')
 
+    if examples.is_folder:
+        unused["path"] = "file names are not learnt from"
     others = [name for name in examples.table.column_names if name not in (label, group, *unused)]
     pictures = [name for name in chosen or others if images.holds_images(examples.table[name])]
     if pictures and len(chosen or pictures) > 1:

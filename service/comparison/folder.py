@@ -35,6 +35,7 @@ def check(folder: Path, *, overwrite: bool) -> None:
             raise InputError(
                 f"{folder} holds a finished run. Give another --out, or add --overwrite."
             )
+    # A finished draft means that a run was stopped while it was being moved in.
     elif (entries := _entries(folder)) and not (folder / DRAFT / RESULTS).exists():
         raise InputError(
             f"--out {folder} holds something that is not a run ({listed(entries, 3)}). "

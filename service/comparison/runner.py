@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import shutil
 import time
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -129,6 +130,7 @@ class Comparison:
                 notice(f"{name} diverged in {self.hardware.precision}, and was run again in fp32.")
                 return self._train_and_score(name, replace(self.hardware, precision="fp32"), out)
         except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
+            shutil.rmtree(out / folder.MODELS / name, ignore_errors=True)
             is_explained = isinstance(error, Diverged | InputError)
             return Failed(
                 error=("" if is_explained else f"{type(error).__name__}: ") + first_line(error)

@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoTokenizer
 import topwork
 from tests import samples
 from topwork.finetune import hub
-from topwork.finetune.backbones import text
+from topwork.finetune.backbones import base, text
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.encoding import tokens
 from topwork.finetune.encoding.inputs import Noise
@@ -87,7 +87,7 @@ def test_packed_batches_match_the_plain_pass(case, calm):
     batch = inputs.batch(ROWS, calm)
     assert len(batch.ids) < len(TEXTS)
     assert_close(backbone(batch), plain)
-    with text.unfused_attention(backbone.model):
+    with base.unfused_attention(backbone.model):
         assert_close(backbone(batch), plain)
 
 
