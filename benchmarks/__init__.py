@@ -1,0 +1,1 @@
+"""Topwork beside its peers, on the same data and machine."""

@@ -1,0 +1,54 @@
+"""Made-up rows and random weights, for timing on a machine with no network."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+VOCABULARY = 30_522
+TEXT_SHAPES = {
+    "minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
+    "bert": {},
+}
+BACKBONES = (*TEXT_SHAPES, "resnet50", "vit_base_patch16_224")
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+WORDS = [f"w{number}" for number in range(VOCABULARY - len(SPECIAL))]
+
+
+def write_texts(folder: Path) -> None:
+    """About 14 tokens to a text, with a long tail, as in customers' messages."""
+    rng = np.random.default_rng(0)
+    for part, rows in ("train", 20_000), ("test", 2_000):
+        labels = rng.integers(50, size=rows)
+        lengths = rng.lognormal(2.3, 0.55, rows).clip(2, 90).astype(int)
+        texts = [
+            " ".join(WORDS[word % len(WORDS)] for word in [label, *50 + rng.zipf(1.3, length)])
+            for label, length in zip(labels, lengths, strict=True)
+        ]
+        table = pd.DataFrame({"text": texts, "label": [f"class {label}" for label in labels]})
+        table.to_csv(folder / f"{part}.csv", index=False)
+
+
+def write_photos(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    for part, count in ("train", 4_000), ("test", 400):
+        for number in range(count):
+            coarse = rng.integers(0, 160, (24, 32, 3), np.uint8)
+            coarse[..., number % 3] += 60
+            path = folder / part / f"class {number % 3}" / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(coarse).resize((500, 375)).save(path, quality=90)
+
+
+def write_backbone(name: str, folder: Path) -> None:
+    if name in TEXT_SHAPES:
+        from transformers import BertConfig, BertModel, BertTokenizer
+
+        vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
+        BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+        BertModel(BertConfig(**TEXT_SHAPES[name])).save_pretrained(folder)
+    else:
+        import timm
+
+        timm.models.save_for_hf(timm.create_model(name), str(folder), safe_serialization=True)
