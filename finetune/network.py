@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from topwork.finetune.encoding.bags import Matrix
-from topwork.finetune.encoding.inputs import Batch, Settings, tensors_in
+from topwork.finetune.encoding.inputs import Batch, Settings
 
 
 class Head(nn.Module):
@@ -25,8 +25,9 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         features = self.encoder(batch) if self.encoder else batch
+        device = (features if isinstance(features, Tensor) else features.values).device
         # Heads are cheap, and distances and kernels need the precision.
-        with torch.autocast(next(tensors_in(features)).device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False):
             outputs: Tensor = self.head(features)
         return outputs
 

@@ -6,7 +6,6 @@ import torch
 
 import topwork
 from tests import samples
-from topwork.finetune.training import loop, replay
 from topwork.service.methods import METHODS
 
 pytestmark = [
@@ -63,31 +62,17 @@ def test_a_model_trained_on_the_gpu_predicts_the_same_on_the_cpu(trained, method
 
 
 @pytest.mark.parametrize("method", ["top", "full"])
-@pytest.mark.parametrize("backbone", ["bert", "gpt2", "dinov2", "resnet"])
-def test_replayed_steps_train_as_plain_ones_do(backbone, method, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_training_follows_the_same_curve_as_on_the_cpu(backbone, method, tmp_path):
     folder = BACKBONES[backbone](tmp_path / "backbone")
     data = samples.noisy(data_for(backbone), 0.3)
 
-    def losses(out):
+    def losses(device):
         options = {"backbone": folder, "epochs": 3, "precision": "fp32", "quiet": True}
-        run = topwork.fit(data, method=method, out=tmp_path / out, **options)
+        run = topwork.fit(data, method=method, device=device, out=tmp_path / device, **options)
         return [epoch["train_loss"] for epoch in run.results.scored[method].history["epochs"][1:]]
 
-    replays = []
-    plain_replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(plain_replay(g)))
-    replayed = losses("replayed")
-    assert len(replays) > 20
-    monkeypatch.setattr(loop, "Replayed", lambda step: step)
-    np.testing.assert_allclose(replayed, losses("plain"), rtol=2e-2)
-
-
-def test_a_step_that_waits_for_the_device_is_never_recorded():
-    seen = []
-    step = replay.Replayed(lambda batch: seen.append(batch.sum().item()))
-    for value in range(5):
-        step(torch.full((2,), value, device="cuda"))
-    assert seen == [0, 2, 4, 6, 8]
+    np.testing.assert_allclose(losses("cuda"), losses("cpu"), rtol=5e-2)
 
 
 def test_fp16_trains_with_loss_scaling(tmp_path):

@@ -103,10 +103,6 @@ class FrozenOutputs(Inputs):
     def is_padded(self) -> bool:
         return self.inputs.is_padded
 
-    @property
-    def has_few_shapes(self) -> bool:
-        return self.inputs.has_few_shapes
-
     def batch(self, rows: Rows, noise: Noise | None = None) -> Resumed:
         batch = self.backbone.without_frozen_work(self.inputs.batch(rows, noise))
         return Resumed(batch, take(self.store, batch.source))

@@ -108,7 +108,7 @@ class TextBackbone(Backbone):
         after_padding = (getattr(self.model.config, "pad_token_id", None) or 0) + 1
         for self.packing in Packing(0, False), Packing(after_padding, False), Packing(0, True):
             if self._has_positions_for(len(longest)) and self._gives(expected, packed, hardware):
-                return replace(inputs, can_pack=True, few_shapes=hardware.is_cuda)
+                return replace(inputs, can_pack=True)
         self.packing = None
         return inputs
 

@@ -86,10 +86,6 @@ class Bags(Inputs):
     def __post_init__(self) -> None:
         self.sizes = np.ones(self.matrix.shape[0], int)
 
-    @property
-    def has_few_shapes(self) -> bool:
-        return False
-
     def batch(self, rows: Rows, noise: Noise | None = None) -> Sparse:
         return Sparse.of(self.matrix[rows])
 

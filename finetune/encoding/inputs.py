@@ -1,7 +1,6 @@
 """What every encoding provides: a preprocessor, the encoded rows, and batches of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -44,11 +43,6 @@ class Inputs(ABC):
     def is_padded(self) -> bool:
         """Whether every row of a training batch costs as much as its longest."""
         return False
-
-    @property
-    def has_few_shapes(self) -> bool:
-        """Whether training batches come in few enough shapes to prepare for each."""
-        return True
 
     @property
     def slots(self) -> int:
@@ -103,19 +97,9 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
 
 
-def tensors_in(batch: Batch) -> Iterator[Tensor]:
-    if isinstance(batch, Tensor):
-        yield batch
-    elif isinstance(batch, tuple):
-        for part in batch:
-            yield from tensors_in(part)
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
-    if isinstance(batch, tuple):
-        return type(batch)(*(map_tensors(function, part) for part in batch))
-    return function(batch) if isinstance(batch, Tensor) else batch
-
-
 def moved(batch: Batch, device: torch.device) -> Batch:
-    return map_tensors(lambda part: part.to(device, non_blocking=device.type == "cuda"), batch)
+    if isinstance(batch, tuple):
+        return type(batch)(*(moved(part, device) for part in batch))
+    return (
+        batch.to(device, non_blocking=device.type == "cuda") if isinstance(batch, Tensor) else batch
+    )

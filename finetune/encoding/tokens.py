@@ -50,8 +50,6 @@ class Tokens(Inputs):
     truncated: np.ndarray
     can_pad: bool = True
     can_pack: bool = False
-    few_shapes: bool = False
-    """Round batch shapes up, for a device that prepares its work once for each shape."""
 
     def __post_init__(self) -> None:
         self._starts = offsets_of(self.sizes)
@@ -66,10 +64,6 @@ class Tokens(Inputs):
         return not self.can_pack
 
     @property
-    def has_few_shapes(self) -> bool:
-        return self.few_shapes
-
-    @property
     def slots(self) -> int:
         return len(self.ids)
 
@@ -82,12 +76,8 @@ class Tokens(Inputs):
 
     def lay_out(self, source: np.ndarray, lengths: np.ndarray, *, pack: bool) -> Lines:
         length = int(lengths.max())
-        if pack and self.few_shapes:
-            length = max(64, 1 << (length - 1).bit_length())
         starts = _pack(lengths, length) if pack else np.arange(len(lengths)) * length
         count = int(starts.max()) // length + 1
-        if pack and self.few_shapes:
-            count += -count % max(1, 1 << count.bit_length() >> 3)  # Up by at most a quarter.
         places = spans(starts, lengths)
 
         def grid(values: np.ndarray, padding: int) -> Tensor:

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,18 +20,12 @@ from topwork.finetune.recipe import Recipe
 from topwork.finetune.training.batching import shuffled
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
-from topwork.finetune.training.replay import Replayed
 from topwork.finetune.training.schedule import Schedule
 
 MOST_GRADIENT_NORM = 1.0
 LABEL_SMOOTHING = 0.1
 STEPS_BETWEEN_CHECKS = 50
 """Reading the loss makes the host wait for a GPU, so it is not read at every step."""
-
-
-class Step(NamedTuple):
-    batch: Batch
-    targets: Tensor
 
 
 def train(
@@ -57,7 +50,7 @@ def train(
             noise = Noise(np.random.default_rng([recipe.seed, number]), recipe.augment)
             network.train()
             for rows in shuffled(inputs, split.train, schedule.batch_size, noise.rng):
-                trainer.step(Step(inputs.batch(rows, noise), lesson.targets[rows]))
+                trainer.step(inputs.batch(rows, noise), lesson.targets[rows])
                 advance()
             loss = trainer.take_loss() / len(split.train)
             outputs = outputs_of(network, inputs, split.validation, hardware)
@@ -79,29 +72,34 @@ class _Trainer:
         recipe: Recipe,
         hardware: Hardware,
     ) -> None:
-        inputs, task, rows = lesson.inputs, lesson.task, len(lesson.split.train)
-        self.total_steps = schedule.epochs * math.ceil(rows / schedule.batch_size)
-        self._network, self._task, self._schedule, self._recipe = network, task, schedule, recipe
-        self._hardware, self._accelerator = hardware, _accelerator(hardware)
+        self.total_steps = schedule.epochs * math.ceil(
+            len(lesson.split.train) / schedule.batch_size
+        )
+        self._network, self._task, self._schedule = network, lesson.task, schedule
+        self._recipe, self._hardware, self._accelerator = recipe, hardware, _accelerator(hardware)
         self._weights = [weight for weight in network.parameters() if weight.requires_grad]
-        # A tensor, so that a recorded step sees it change.
-        self._rate = torch.zeros((), device=hardware.device)
         self._loss = torch.zeros((), device=hardware.device)
         self._steps = 0
-        is_recorded = hardware.is_cuda and hardware.precision != "fp16" and inputs.has_few_shapes
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in self._weights if weight.ndim > 1]},
             {"params": [weight for weight in self._weights if weight.ndim <= 1], "weight_decay": 0},
         ]
-        optimizer = torch.optim.AdamW(
-            groups, self._rate, weight_decay=recipe.weight_decay, fused=True, capturable=is_recorded
-        )
+        optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
         self._optimizer = self._accelerator.prepare_optimizer(optimizer, device_placement=False)
-        self._run: Callable[[Step], None] = Replayed(self._update) if is_recorded else self._update
 
-    def step(self, step: Step) -> None:
-        self._rate.fill_(self._schedule.rate_at(self._steps, self.total_steps))
-        self._run(moved(step, self._hardware.device))
+    def step(self, batch: Batch, targets: Tensor) -> None:
+        device = self._hardware.device
+        with self._accelerator.autocast():
+            outputs = self._network(moved(batch, device))
+        loss = self._task.loss(outputs, moved(targets, device), LABEL_SMOOTHING).sum()
+        # Dividing by the full batch size gives the rows of a short last batch no extra weight.
+        self._accelerator.backward(loss / self._schedule.batch_size + self._penalty())
+        self._accelerator.clip_grad_norm_(self._weights, MOST_GRADIENT_NORM)
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._schedule.rate_at(self._steps, self.total_steps)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._loss += loss.detach()
         self._steps += 1
         if self._steps % STEPS_BETWEEN_CHECKS == 0:
             self._checked_loss()
@@ -119,17 +117,6 @@ class _Trainer:
                 "try a lower --learning-rate"
             )
         return loss
-
-    def _update(self, step: Step) -> None:
-        with self._accelerator.autocast():
-            outputs = self._network(step.batch)
-        loss = self._task.loss(outputs, step.targets, LABEL_SMOOTHING).sum()
-        self._loss += loss.detach()
-        # Dividing by the full batch size gives the rows of a short last batch no extra weight.
-        self._accelerator.backward(loss / self._schedule.batch_size + self._penalty())
-        self._accelerator.clip_grad_norm_(self._weights, MOST_GRADIENT_NORM)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
 
     def _penalty(self) -> Tensor | float:
         """Only on the head: pulling pretrained weights towards zero would undo the pretraining."""

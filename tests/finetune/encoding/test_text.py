@@ -27,11 +27,11 @@ def minilm():
     return BackboneTokenizer.of_backbone(hub.fetch(MINILM, weights=False), MINILM)
 
 
-@given(st.lists(st.integers(2, 90), min_size=1, max_size=40), st.booleans())
-def test_a_packed_batch_holds_each_text_in_order_with_both_its_ends(lengths, few_shapes):
+@given(st.lists(st.integers(2, 90), min_size=1, max_size=40))
+def test_a_packed_batch_holds_each_text_in_order_with_both_its_ends(lengths):
     texts = [list(range(100 * row + 1, 100 * row + 1 + n)) for row, n in enumerate(lengths)]
     inputs = Tokens.of(texts)
-    inputs.can_pack, inputs.few_shapes = True, few_shapes
+    inputs.can_pack = True
     lines = inputs.batch(np.arange(len(texts)), Noise(np.random.default_rng(0), augment=False))
     for row, text in enumerate(texts):
         kept = lines.ids[lines.row == row].tolist()
