@@ -99,13 +99,13 @@ class Examples:
             )
         return matches[0] if matches else None
 
-    def require(self, column: str) -> str:
+    def require(self, column: str, advice: str = "") -> str:
         if (found := self.find(column)) is not None:
             return found
         names = self.table.column_names
         raise InputError(
             f'{self.name} has no column "{column}".{suggestion(column, names)} '
-            f"Its columns are: {listed(names, 30)}."
+            f"Its columns are: {listed(names, 30)}.{advice}"
         )
 
     def where(self, rows: Sequence[int] | Rows) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.events import stage
 
 SETTINGS_FILES = ["*.json", "*.txt", "*.model"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
@@ -54,19 +55,13 @@ def _repository(name: str) -> str:
 
 def _download(repository: str, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
-    from tqdm.auto import tqdm
-
-    class BarIfSlow(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        folder = snapshot_download(
-            repository,
-            allow_patterns=patterns,
-            ignore_patterns=OTHER_RUNTIMES,
-            tqdm_class=BarIfSlow,
-        )
+        with stage(f"fetching {repository}", 1), disable_progress_bars():
+            folder = snapshot_download(
+                repository, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES
+            )
     except (OSError, errors.HFValidationError) as error:
         reason = error.__cause__ or error
         if isinstance(reason, errors.HfHubHTTPError | errors.HFValidationError):

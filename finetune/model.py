@@ -58,7 +58,7 @@ class Model:
 
     def predict_table(self, data: object, *, probabilities: bool = False) -> pa.Table:
         """A row of `prediction`, `confidence` and `error` for each row of the data."""
-        return self.tabulate(self.outputs(self._examples(data)), probabilities=probabilities)
+        return self.tabulate(self.outputs(self.examples_of(data)), probabilities=probabilities)
 
     def outputs(self, examples: Examples) -> Outputs:
         table = roles.select_inputs(examples, self.roles)
@@ -96,10 +96,10 @@ class Model:
                 raise
             return outputs_of(self.network, inputs, rows, replace(self.hardware, precision="fp32"))
 
-    def _examples(self, data: object) -> Examples:
-        if isinstance(data, Examples):
-            return data
-        if isinstance(data, str | bytes):
+    def examples_of(self, data: object) -> Examples:
+        """Read a table, a path, or a plain list of this model's inputs."""
+        is_image = isinstance(data, np.ndarray) and images.is_one_image(data)
+        if isinstance(data, str | bytes) or (is_image and self.roles.modality == "image"):
             raise InputError("Give a list of inputs, even of one, or a pathlib.Path to read from.")
         is_table = isinstance(data, os.PathLike | Mapping) or any(
             hasattr(data, attribute) for attribute in ("columns", "column_names")

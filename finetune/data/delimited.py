@@ -12,7 +12,7 @@ from typing import NamedTuple
 import charset_normalizer
 import pyarrow as pa
 
-from topwork.finetune.errors import InputError, counted
+from topwork.finetune.errors import InputError, counted, listed
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, folded
 
@@ -70,6 +70,10 @@ def read(path: Path, expected: Collection[str]) -> Examples:
         ) from None
     if title := [line.strip() for line in lines[: layout.header_line - 1] if line.strip()]:
         notice(f'The header of {path} is line {layout.header_line}, below "{title[0][:40]}".')
+    empty = [record.line for record in records if not record.cells]
+    records = [record for record in records if record.cells]
+    if between := [line for line in empty if records and line < records[-1].line]:
+        notice(f"Skipped {counted(len(between), 'empty row')} of {path} (line {listed(between)}).")
     columns, names = [], []
     for index, name in enumerate(layout.header):
         cells = [record.cells[index] for record in records]
@@ -148,6 +152,7 @@ def _rows(lines: list[str], layout: Layout, *, quotes: bool) -> list[Record]:
         if record.cells == header.cells and width > 1:
             continue  # Files joined end to end repeat their header.
         if not (_filled(record) or is_empty_cell):
+            rows.append(Record(record.line, []))
             continue
         if len(record.cells) < width or any(cell.strip() for cell in record.cells[width:]):
             found = counted(len(record.cells), "cell")

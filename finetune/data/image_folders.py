@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 
-from topwork.finetune.data.images import IMAGE, Cell
+from topwork.finetune.data.images import IMAGE, Cell, cell_of
 from topwork.finetune.errors import InputError, quoted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples
@@ -39,12 +39,13 @@ def read_folder(root: Path) -> Examples:
     for parent, children, names in os.walk(root, onerror=_raise, followlinks=True):
         here = Path(parent)
         children[:] = [name for name in children if not _is_clutter(name)]
-        folders.append(here.relative_to(root).as_posix())
-        for name in names:
-            files[(here / name).relative_to(root).as_posix()] = {
-                "file": str(here.absolute() / name)
-            }
+        folders.append(_shown(here.relative_to(root)))
+        files |= {_shown((here / n).relative_to(root)): cell_of(here / n) for n in names}
     return _examples(str(root), files, folders)
+
+
+def read_image(path: Path) -> Examples:
+    return _examples(str(path), {_shown(Path(path.name)): cell_of(path)}, [])
 
 
 def read_zip(path: Path) -> Examples:
@@ -55,11 +56,15 @@ def read_zip(path: Path) -> Examples:
     except zipfile.BadZipFile as error:
         raise InputError(f"{path} is not a whole zip file ({error}). Make it again.") from None
     files: dict[str, Cell] = {
-        _member_path(member): {"file": str(path.absolute()), "member": member.filename}
+        _member_path(member): cell_of(path) | {"member": member.filename}
         for member in members
         if not member.is_dir()
     }
     return _examples(str(path), files, [_member_path(m) for m in members if m.is_dir()])
+
+
+def _shown(path: Path) -> str:
+    return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
 
 
 def _raise(error: OSError) -> None:

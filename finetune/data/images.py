@@ -20,8 +20,12 @@ from topwork.finetune.errors import InputError, first_line
 T = TypeVar("T")
 Cell = dict[str, bytes | str | None]
 
-IMAGE = pa.struct({"bytes": pa.large_binary(), "file": pa.string(), "member": pa.string()})
-"""An image's own bytes, or the file (and the member, in a zip) to read them from when needed."""
+IMAGE = pa.struct({"bytes": pa.large_binary(), "file": pa.binary(), "member": pa.string()})
+"""An image's own bytes, or the file (and the member, in a zip) to read them from when needed.
+
+The file's name is bytes, since not every name is valid Unicode.
+"""
+ENDINGS = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm")
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 """Pillow knows more, but hands some of them to outside programs."""
 MOST_FILE_BYTES = 2**29
@@ -59,25 +63,37 @@ def as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if column.type == IMAGE:
         return column
     data = pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column
-    nothing = pa.nulls(len(column), pa.string())
-    fields = [data.cast(pa.large_binary()).combine_chunks(), nothing, nothing]
+    nothing = [pa.nulls(len(column), IMAGE.field(name).type) for name in ("file", "member")]
+    fields = [data.cast(pa.large_binary()).combine_chunks(), *nothing]
     return pa.chunked_array([pa.StructArray.from_arrays(fields, fields=list(IMAGE))])
 
 
 def cell_of(image: object) -> Cell:
     """A cell for an image that a Python caller holds: bytes, a path, pixels or a Pillow image."""
-    if isinstance(image, np.ndarray):
-        if image.dtype not in (np.uint8, np.uint16):
-            raise InputError(f"Pixels must be uint8, from 0 to 255. These are {image.dtype}.")
-        image = Image.fromarray(image)
-    if isinstance(image, Image.Image):
-        _as_seen(image).save(file := io.BytesIO(), "PNG", compress_level=0)
-        image = file.getvalue()
     if isinstance(image, dict):
         image = image.get("bytes") or image.get("path")
     if isinstance(image, str | os.PathLike):
-        return {"file": str(Path(image).absolute())}
+        return {"file": os.fsencode(Path(image).absolute())}
+    if getattr(image, "ndim", 0):
+        image = _from_pixels(np.asarray(image))
+    if isinstance(image, Image.Image):
+        _as_seen(image).save(file := io.BytesIO(), "PNG", compress_level=0)
+        image = file.getvalue()
     return {"bytes": image if isinstance(image, bytes) else None}
+
+
+def is_one_image(pixels: np.ndarray) -> bool:
+    shape = pixels.shape
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+
+
+def _from_pixels(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype != np.uint8 or not is_one_image(pixels):
+        raise InputError(
+            "Pixels must be uint8, as [height, width] or [height, width, channels]. "
+            f"These are {pixels.dtype}, {list(pixels.shape)}."
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
 def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T | Unreadable]:
@@ -98,7 +114,7 @@ def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T 
     zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
     with ExitStack() as stack:
         names = zipped.unique().to_pylist()
-        archives = {name: stack.enter_context(zipfile.ZipFile(name)) for name in names}
+        archives = {name: stack.enter_context(zipfile.ZipFile(os.fsdecode(name))) for name in names}
         pool = stack.enter_context(ThreadPoolExecutor(CORES))
         return [each for done in pool.map(apply_to_run, range(0, len(cells), run)) for each in done]
 
@@ -110,7 +126,8 @@ def longest_side(file: bytes) -> int:
 def decode(file: bytes, side: int) -> np.ndarray:
     """The whole picture, stretched to a square of RGB bytes."""
     image = Image.open(io.BytesIO(file), formats=FORMATS)
-    image.draft(None, (side, side))  # A JPEG decodes much faster at a fraction of its size.
+    # A JPEG decodes much faster at a fraction of its size. Twice the side keeps the detail.
+    image.draft(None, (2 * side, 2 * side))
     return np.asarray(_as_seen(image).resize((side, side), Image.Resampling.BICUBIC))
 
 
@@ -127,10 +144,14 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _file_bytes(cell: Cell, archives: dict[str, zipfile.ZipFile]) -> bytes:
+def _file_bytes(cell: Cell, archives: dict[bytes, zipfile.ZipFile]) -> bytes:
     data, file, member = cell.get("bytes"), cell.get("file"), cell.get("member")
-    if isinstance(file, str):
-        with archives[file].open(str(member)) if member else Path(file).open("rb") as stream:
+    if isinstance(file, bytes):
+        with (
+            archives[file].open(str(member))
+            if member
+            else Path(os.fsdecode(file)).open("rb") as stream
+        ):
             data = stream.read(MOST_FILE_BYTES + 1)
     if not isinstance(data, bytes) or not data:
         raise ValueError("the image is empty")

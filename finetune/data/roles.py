@@ -20,6 +20,7 @@ YEAR_OR_TIME = re.compile(r"(?<!\d)((19|20)\d\d|\d\d?:\d\d)(?!\d)")
 # Scripts that put no spaces between words, in which about two characters make a word.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
 FEWEST_WORDS_OF_PROSE = 3
+PATHS_ADVICE = "Give the images as one folder per class, or as bytes in the table."
 
 
 def assign(examples: Examples, recipe: Recipe) -> Roles:
@@ -41,6 +42,8 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
             f"A model learns from text or from one column of images, not from all of "
             f"{quoted(chosen or pictures)}. Choose with --input."
         )
+    if not pictures and (paths := [n for n in chosen if _are_image_paths(examples.table[n])]):
+        raise InputError(f"{quoted(paths)} holds the paths of images, not text. {PATHS_ADVICE}")
     if chosen or pictures:
         inputs = chosen or pictures
         reason = "not an --input" if chosen else "the images are the input"
@@ -56,9 +59,12 @@ def select_inputs(examples: Examples, roles: Roles) -> pa.Table:
     """The input columns under their training names, as tidy text or as image cells."""
     table = examples.table
     if roles.modality == "text":
-        columns = {name: table[examples.require(name)] for name in roles.inputs}
+        if examples.is_folder:
+            raise InputError(f"{examples.name} holds images, but text is needed. Give a table.")
+        advice = " The model needs it: rename the column of text, or add a header."
+        columns = {name: table[examples.require(name, advice)] for name in roles.inputs}
         if any(images.holds_images(column) for column in columns.values()):
-            raise InputError(f"{examples.name} holds images, but text is needed here.")
+            raise InputError(f"{quoted(columns)} in {examples.name} must be text, not images.")
         return pa.table({name: _strings(column) for name, column in columns.items()})
     # A folder's column has no name of the user's, so a lone column of images needs none.
     pictures = [name for name in table.column_names if images.holds_images(table[name])]
@@ -116,7 +122,7 @@ def _find_text(
         distinct = set(cells) - {""}
         words = sum(len(UNSPACED.sub(" x ", cell).split()) for cell in distinct)
         is_wordy = words >= FEWEST_WORDS_OF_PROSE * len(distinct)
-        is_category = len(distinct) <= min(50, len(cells) // 10)
+        is_category = len(distinct) <= min(50, len(cells) // 5)
         if not distinct:
             reasons[name] = "empty"
         elif _restates(cells, labels):
@@ -124,6 +130,8 @@ def _find_text(
             notice(f'The column "{name}" restates the label, so it is not learnt from.')
         elif sum(map(_is_date_or_number, distinct)) > 0.9 * len(distinct):
             reasons[name] = "numbers or dates"
+        elif _are_image_paths(sample[name]):
+            reasons[name] = "paths of images"
         elif _are_identifiers(distinct):
             reasons[name] = "an identifier"
         elif is_category and not is_wordy:
@@ -134,9 +142,10 @@ def _find_text(
                 prose.append(name)
     if not words_in:
         why = "".join(f' "{name}": {reason}.' for name, reason in list(reasons.items())[:8])
+        advice = "To read a column as text anyway, name it with --input."
         raise InputError(
             f"{examples.name} has no column of text or images to learn from.{why} "
-            "To read a column as text anyway, name it with --input."
+            + (PATHS_ADVICE if "paths of images" in reasons.values() else advice)
         )
     inputs = prose or [max(words_in, key=words_in.__getitem__)]
     return inputs, reasons | {name: "not free text" for name in words_in if name not in inputs}
@@ -155,6 +164,12 @@ def _is_date_or_number(cell: str) -> bool:
 
 
 def _are_identifiers(distinct: set[str]) -> bool:
-    """Codes and file names: no spaces, and a digit or an image's ending."""
-    code = re.compile(r"[!-~]*\d[!-~]*|.*\.(jpe?g|png|gif|bmp|tiff?|webp)", re.IGNORECASE)
+    """Codes: no spaces, and a digit."""
+    code = re.compile(r"(?=.*\d)[!-~]+")
     return sum(code.fullmatch(cell) is not None for cell in distinct) > 0.9 * len(distinct)
+
+
+def _are_image_paths(column: pa.ChunkedArray) -> bool:
+    """As text, they would give the class away by the folder's name."""
+    cells = tidy_column(column[:ROWS_SAMPLED])
+    return sum(cell.lower().endswith(images.ENDINGS) for cell in cells) > len(cells) / 2

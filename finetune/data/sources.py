@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from topwork.finetune.data import delimited, image_folders, in_memory
+from topwork.finetune.data import delimited, image_folders, images, in_memory
 from topwork.finetune.data.cells import tidy
 from topwork.finetune.errors import InputError, first_line, listed, quoted, suggestion
 from topwork.finetune.events import notice
@@ -90,10 +90,13 @@ def _read_path(path: Path, expected: Collection[str]) -> Examples:
             nearby = [str(other) for other in path.parent.glob("*")]
             hint = suggestion(str(path), nearby) or " Check the path."
             raise InputError(f"{path} does not exist.{hint}")
+        if path.suffix.lower() in images.ENDINGS:
+            return image_folders.read_image(path)
         if (reader := READERS.get(path.suffix.lower())) is None:
             raise InputError(
                 f"{path} is not a kind of file that can be read. "
-                f"Give a folder of images, or a file that ends in {listed(READERS)}."
+                f"Give a folder of images, or a file that ends in {listed(READERS)}. "
+                "Save a spreadsheet as CSV."
             )
         return reader(path, expected)
     except (OSError, UnicodeError, pa.ArrowException) as error:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from topwork.finetune.data import sources
 from topwork.finetune.data.images import IMAGE
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
@@ -31,7 +30,7 @@ def labelled_table(
     model: Model, data: object, *, probabilities: bool, keep: Sequence[str]
 ) -> pa.Table:
     """The input's own columns, then the predictions, row for row."""
-    examples = sources.read(data, model.roles.inputs)
+    examples = model.examples_of(Path(data) if isinstance(data, str) else data)
     kept = list(dict.fromkeys(map(examples.require, keep))) or _own_columns(examples)
     outputs = model.outputs(examples)
     if outputs.errors:

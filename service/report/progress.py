@@ -75,7 +75,7 @@ class Display:
             self._bars.start()
 
     def _say(self, text: str, style: str) -> None:
-        self._console.print(printable(text), style=style, soft_wrap=True)
+        self._console.print(printable(text), style=style, soft_wrap=not self._console.is_terminal)
 
 
 @contextmanager

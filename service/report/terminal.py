@@ -17,8 +17,9 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def say(text: str, *, stderr: bool = False, style: str | None = None) -> None:
-    console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
+def say(text: str) -> None:
+    screen = console()
+    screen.print(printable(text), soft_wrap=not screen.is_terminal)
 
 
 def show_plan(plan: Plan) -> None:
@@ -52,7 +53,7 @@ def show_results(results: Results, folder: Path) -> None:
             table.add_row(name, "failed")
             continue
         table.add_row(
-            f"{name} *" if name == results.best else name,
+            name,
             method.family,
             percent(method.validation[metric]),
             percent(method.test[metric].value),
@@ -67,7 +68,8 @@ def show_results(results: Results, folder: Path) -> None:
     for sentence in results.verdict:
         say(sentence)
     new = "new-images/" if "image" in results.data.columns.values() else "new.csv"
-    say(f"\nNext: topwork predict {shlex.quote(str(folder))} {new} --out labelled.csv")
+    command = f"topwork predict {shlex.quote(str(folder))} {new} --out labelled.csv"
+    console().print(printable(f"\nNext: {command}"), soft_wrap=True)  # Unbroken, to be copied.
 
 
 def show_evaluation(evaluation: Evaluation) -> None:

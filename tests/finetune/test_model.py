@@ -33,6 +33,15 @@ def test_images_may_be_bytes_paths_pixels_or_pillow_images(image_run, tmp_path):
     forms = [file, tmp_path / "a.png", str(tmp_path / "a.png"), image, np.asarray(image)]
     probabilities = image_run.load("linear").predict_proba(forms)
     np.testing.assert_allclose(probabilities, probabilities[[0] * 5], atol=1e-6)
+    assert topwork.predict(image_run, tmp_path / "a.png")["path"].to_pylist() == ["a.png"]
+
+
+def test_pixels_that_are_not_a_list_of_images_are_refused(image_run):
+    model, pixels = image_run.load("linear"), np.zeros((20, 30, 3), np.uint8)
+    for wrong in pixels, [pixels / 255], [pixels.transpose(2, 0, 1)]:
+        with pytest.raises(topwork.InputError):
+            model.predict(wrong)
+    assert len(model.predict(np.stack([pixels[..., :1]] * 2))) == 2
 
 
 @pytest.mark.parametrize("method", ["knn", "full"])

@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 import zipfile
 
 import numpy as np
@@ -91,6 +93,21 @@ def test_unreadable_images_and_empty_folders_are_named(folder):
     assert (plan.task.classes, plan.rows.left_out) == (["blue", "green", "red"], 2)
     assert '"amber"' in plan.notices[0]
     assert "red/cut.jpg, red/empty.png" in plan.notices[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_need_not_be_valid_unicode(folder):
+    next((folder / "red").iterdir()).rename(folder / "red" / os.fsdecode(b"caf\xe9.png"))
+    assert planned(folder).rows.left_out == 0
+    assert "red/caf\\xe9.png" in sources.read(folder).values("path")
+
+
+@pytest.mark.parametrize("named", [[], ["file"]])
+def test_paths_of_images_are_never_learnt_from_as_text(folder, named):
+    files = list(folder.glob("*/*"))
+    table = {"file": [str(f) for f in files], "label": [f.parent.name for f in files]}
+    with pytest.raises(topwork.InputError, match="one folder per class"):
+        planned(table, input=named)
 
 
 def test_images_with_no_class_folders_can_be_read_but_not_trained_on(folder):
