@@ -18,6 +18,7 @@ from topwork.finetune.training.schedule import Schedule
 
 DROPOUT = 0.3
 FIRST_WEIGHTS_SPREAD = 0.01
+"""Small, so that a term which training seldom sees adds little noise."""
 LEARNING_RATE = 3e-3
 BATCH_SIZES = (16, 256)
 STEPS = 500

@@ -26,6 +26,8 @@ from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
 DEFAULT_MAX_TOKENS = 256
+MASKED = -3e4
+"""Finite even in fp16, so that no attention kernel has to subtract infinities."""
 RATE_TIMES_SIZE = 0.5
 """The best rate falls with width and with depth: 2e-4 for MiniLM-L6, 5e-5 for BERT-base."""
 
@@ -176,7 +178,7 @@ def _ignores_padding(backbone: TextBackbone) -> bool:
 def _own_text_only(row: Tensor, *, causal: bool) -> Tensor:
     """An additive mask, [lines, 1, length, length], that keeps attention inside each text."""
     allowed = row[:, None, :, None] == row[:, None, None, :]
-    return torch.where(allowed.tril() if causal else allowed, 0.0, -torch.inf)
+    return torch.where(allowed.tril() if causal else allowed, 0.0, MASKED)
 
 
 def _stated_pooling(folder: Path) -> str:

@@ -30,6 +30,7 @@ DINOV2_SIDE = 140
 SMALLEST_SIDE = 64
 LARGEST_ENLARGEMENT = 3
 TRANSFORMER_RATE_TIMES_SIZE = 0.14
+"""Vision transformers take shorter steps than text encoders: 3e-5 for DINOv2-small."""
 BATCH_NORM_RATE = 5e-4
 
 

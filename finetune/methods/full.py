@@ -22,6 +22,7 @@ FEWEST_BATCHES = 64
 """A small set gets small batches, which make more steps from the same work."""
 STEPS = 300
 EPOCHS = (2, 10)
+"""One epoch was a point behind two on validation rows, even with over a hundred steps."""
 
 build = probe.build
 

@@ -1,4 +1,4 @@
-"""How long and how fast to train, when the user has not said."""
+"""How long and how fast to train."""
 
 import math
 from collections.abc import Sequence
