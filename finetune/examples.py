@@ -33,6 +33,12 @@ class Roles:
     unused: Mapping[str, str] = field(default_factory=dict)
     """The other columns, each with the reason."""
 
+    def described(self) -> dict[str, str]:
+        roles = dict.fromkeys(self.inputs, str(self.modality)) | {self.label: "label"}
+        if self.group:
+            roles.setdefault(self.group, "group")
+        return roles | {name: f"not used: {reason}" for name, reason in self.unused.items()}
+
 
 @dataclass(frozen=True)
 class Examples:

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -49,7 +50,8 @@ def decode(path: Path) -> str:
     if match is None:
         raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
     if match.encoding == "cp1252":
-        example = next(word for word in str(match).split() if not word.isascii())[:40]
+        words = (word for word in re.split("[\0-,;]", str(match)) if not word.isascii())
+        example = next(words)[:40]
         notice(f'{path} is not valid UTF-8, so it is read as Windows-1252, as in "{example}".')
     return str(match)
 

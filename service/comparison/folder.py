@@ -69,7 +69,7 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
                 (folder / name).rename(draft / f"old-{name}")
             (draft / name).rename(folder / name)
     finally:
-        if _is_run(folder) or not _is_run(draft):
+        if _is_run(folder) or not _is_run(draft):  # Never delete the only finished run.
             shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
             Path(lock.lock_file).unlink()
@@ -101,9 +101,8 @@ def best_model_of(folder: Path) -> Path:
 def _is_run(folder: Path) -> bool:
     """Other programs write files called results.json too."""
     with suppress(OSError, ValueError, TypeError):
-        return {"format", "best", "verdict", "methods"} <= set(
-            json.loads((folder / RESULTS).read_bytes())
-        )
+        keys = set(json.loads((folder / RESULTS).read_bytes()))
+        return keys >= {"format", "best", "verdict", "methods"}
     return False
 
 

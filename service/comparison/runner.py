@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from topwork.finetune import backbones, model_folder
+from topwork.finetune import model_folder
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.errors import Diverged, InputError, NothingTrained, first_line
 from topwork.finetune.events import Event, emit, notice
@@ -61,33 +61,32 @@ class Comparison:
         self._test = data.examples.take(test)
         self._test_targets = data.task.encode(self._test.values(data.roles.label)).numpy()
         self._features = {hardware: Features(self._seen, data.roles, recipe, hardware)}
+        self._families = {METHODS[name].family for name in recipe.methods}
         self._decisions: dict[str, np.ndarray] = {}
 
     def load_what_is_needed(self) -> None:
         """Download and check everything now, so that a fault stops the run before any training."""
         features = self._features[self.hardware]
-        families = {METHODS[name].family for name in self.recipe.methods}
-        if families - {"baseline"}:
+        if self._families - {"baseline"}:
             features.frozen_blocks()
-        if "baseline" in families:
+        if "baseline" in self._families:
             features.raw(self._split)
 
     def plan(self, notices: list[str]) -> Plan:
-        data, roles, recipe = self.data, self.data.roles, self.recipe
-        columns = dict.fromkeys(roles.inputs, roles.modality) | {roles.label: "label"}
-        columns |= {roles.group: "group"} if roles.group and roles.group not in columns else {}
-        columns |= {name: f"not used: {reason}" for name, reason in roles.unused.items()}
-        is_pretrained = any(METHODS[name].family != "baseline" for name in recipe.methods)
+        data, recipe = self.data, self.recipe
+        backbone = self._features[self.hardware].backbone_name
         sizes = {part: len(rows) for part, rows in data.split._asdict().items()}
         return Plan(
             task=Target(kind=data.task.kind, classes=list(data.task.classes)),
             rows=RowCounts(**sizes, left_out=data.left_out),
             metric=data.task.metric,
-            data=Data(name=data.examples.name, fingerprint=data.fingerprint, columns=columns),
+            data=Data(
+                name=data.examples.name,
+                fingerprint=data.fingerprint,
+                columns=data.roles.described(),
+            ),
             seed=recipe.seed,
-            backbone=recipe.backbone or backbones.DEFAULTS[roles.modality]
-            if is_pretrained
-            else None,
+            backbone=backbone if self._families - {"baseline"} else None,
             device=self.hardware.device.type,
             precision=self.hardware.precision,
             recipe=recipe.model_dump(mode="json"),
@@ -131,10 +130,8 @@ class Comparison:
                 return self._train_and_score(name, replace(self.hardware, precision="fp32"), out)
         except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
             shutil.rmtree(out / folder.MODELS / name, ignore_errors=True)
-            is_explained = isinstance(error, Diverged | InputError)
-            return Failed(
-                error=("" if is_explained else f"{type(error).__name__}: ") + first_line(error)
-            )
+            kind = "" if isinstance(error, Diverged | InputError) else f"{type(error).__name__}: "
+            return Failed(error=kind + first_line(error))
 
     def _train_and_score(self, name: str, hardware: Hardware, out: Path) -> Scored:
         if hardware not in self._features:
@@ -149,10 +146,8 @@ class Comparison:
         if fitted.needs_calibration:
             task = task.calibrated(fitted.outputs, targets)
 
-        model_path, predictions_path = (
-            f"{folder.MODELS}/{name}",
-            f"{folder.PREDICTIONS}/{name}.parquet",
-        )
+        model_path = f"{folder.MODELS}/{name}"
+        predictions_path = f"{folder.PREDICTIONS}/{name}.parquet"
         model = Model(name, self.data.roles, fitted.preprocessor, fitted.network, task, hardware)
         model_folder.save(model, out / model_path)
         seconds = self._predict_test_rows(name, out / model_path, hardware, out / predictions_path)
@@ -176,21 +171,16 @@ class Comparison:
         outputs = model.outputs(self._test)
         seconds = time.perf_counter() - started
         self._decisions[name] = model.task.decide(outputs.values)
-        known = self._test.origins.select(["source", "place"])
-        known = known.append_column("label", self._test.table[self.data.roles.label])
-        predicted = model.tabulate(outputs, probabilities=True)
-        write_table(
-            pa.table(
-                [*known.columns, *predicted.columns], [*known.column_names, *predicted.column_names]
-            ),
-            file,
-        )
+        table = model.tabulate(outputs, probabilities=True)
+        table = table.add_column(0, "label", self._test.table[self.data.roles.label])
+        for origin in "place", "source":
+            table = table.add_column(0, origin, self._test.origins[origin])
+        write_table(table, file)
         return seconds
 
     def _split_table(self) -> pa.Table:
         parts = np.empty(len(self.data.examples), object)
         for part, rows in self.data.split._asdict().items():
             parts[rows] = part
-        return self.data.examples.origins.drop_columns("part").append_column(
-            "part", pa.array(parts)
-        )
+        origins = self.data.examples.origins
+        return pa.table({"source": origins["source"], "place": origins["place"], "part": parts})

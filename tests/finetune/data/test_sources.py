@@ -81,6 +81,11 @@ def test_an_index_column_with_no_heading_is_kept(tmp_path):
     assert table.to_pydict() == {"column 1": ["0", "1"], "text": ["hello", "bye"]}
 
 
+def test_windows_1252_may_differ_from_ascii_only_by_a_space(tmp_path):
+    table = read(tmp_path, "text,label\na\xa0b,c\n", encoding="cp1252").table
+    assert table["text"].to_pylist() == ["a\xa0b"]
+
+
 def test_a_cell_cannot_choose_the_files_encoding(tmp_path):
     assert read(tmp_path, "text,label\ncharset=cp1252,café\n").table["label"][0].as_py() == "café"
 
