@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from topwork.finetune import hub
 from topwork.finetune.backbones.base import (
@@ -25,6 +26,8 @@ from topwork.finetune.encoding.tokens import Lines, TextPreprocessor, Tokens
 from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's: batches of text keep changing shape, and with it top took four times as long."""
 DEFAULT_MAX_TOKENS = 256
 MASKED = -3e4
 """Finite even in fp16, so that no attention kernel has to subtract infinities."""
@@ -80,7 +83,8 @@ class TextBackbone(Backbone):
             }
         else:
             context = {"attention_mask": (lines.row < count).long()}
-        states = self.model(input_ids=lines.ids, **context).last_hidden_state.float()
+        with sdpa_kernel(ATTENTION_KERNELS):
+            states = self.model(input_ids=lines.ids, **context).last_hidden_state.float()
 
         lengths = nn.functional.pad(lines.lengths, (0, 1), value=1)[lines.row]
         if self.pooling == "mean":
