@@ -18,6 +18,8 @@ from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, folded
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+GARBLED = re.compile(r"[ÂÃ][^\0-\x7fÀ-ÿ]|â€|ðŸ|(?:([¡-ÿ])(?!\1)){4}")
+"""What Windows-1252 makes of damaged UTF-8, and of other alphabets."""
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"
 """A separator that never occurs, so that the commas in a list of texts are just commas."""
@@ -30,6 +32,18 @@ class Layout(NamedTuple):
     separator: str
     header_line: int
     header: list[str]
+
+
+class Evidence(NamedTuple):
+    """For a layout, weightiest first. More is better."""
+
+    has_expected_heading: bool
+    is_table: bool
+    headings_filled: int
+    earliness: int
+    agreement: float
+    """The share of the records below that are as wide as the header."""
+    width: int
 
 
 class Record(NamedTuple):
@@ -47,8 +61,13 @@ def decode(path: Path) -> str:
         path, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     match = min(fitting, key=lambda each: ENCODINGS.index(each.encoding), default=None)
-    if match is None:
-        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    if match is None or (match.encoding == "cp1252" and GARBLED.search(str(match))):
+        valid = path.read_bytes().decode(errors="replace").partition("\ufffd")[0]
+        raise InputError(
+            f"{path} is not UTF-8, UTF-16 or Windows-1252 text: line "
+            f"{len((valid + '.').splitlines())} is damaged or in another encoding. "
+            "Save it as UTF-8."
+        )
     if match.encoding == "cp1252":
         words = (word for word in re.split("[\0-,;]", str(match)) if not word.isascii())
         example = next(words)[:40]
@@ -100,8 +119,9 @@ def _layout(lines: list[str], expected: set[str]) -> Layout:
                 agreement = sum(len(later.cells) == width for later in below) / len(below)
                 # Lines of text are one column only if no separator makes a table of them.
                 is_table = width > 1 and agreement > 0.5
-                rank = (is_named, is_table, is_named * _filled(record), -record.line, agreement)
-                candidates.append((rank, width, Layout(separator, record.line, record.cells)))
+                filled = _filled(record) if is_named else 0
+                evidence = Evidence(is_named, is_table, filled, -record.line, agreement, width)
+                candidates.append((evidence, Layout(separator, record.line, record.cells)))
     return max(candidates)[-1] if candidates else Layout(",", 1, [lines[0].strip()])
 
 

@@ -86,6 +86,27 @@ def test_windows_1252_may_differ_from_ascii_only_by_a_space(tmp_path):
     assert table["text"].to_pylist() == ["a\xa0b"]
 
 
+@pytest.mark.parametrize(
+    "third_line",
+    [
+        "моя карта не пришла,b".encode("cp1251"),
+        "我的银行卡还没有到,b".encode("gbk"),
+        b"a byte \xe9 astray,b\n" + "crème,c".encode(),
+        b"a byte \xe9 astray,b\n" + "it\u2019s late,c".encode(),
+    ],
+)
+def test_text_that_windows_1252_would_garble_is_refused_with_its_line(tmp_path, third_line):
+    (tmp_path / "data.csv").write_bytes(b"text,label\nplain,a\n" + third_line)
+    with pytest.raises(topwork.InputError, match="line 3 is damaged or in another encoding"):
+        sources.read(tmp_path / "data.csv")
+
+
+@pytest.mark.parametrize("text", ["„Spaß“ süüüüß", "«\xa0Été\xa0» NÃO ÂGE", "¡¿Él?! þýða"])
+def test_western_text_is_not_taken_for_garbled(tmp_path, text):
+    table = read(tmp_path, f"text,label\n{text},a\n", encoding="cp1252").table
+    assert table["text"].to_pylist() == [text]
+
+
 def test_a_cell_cannot_choose_the_files_encoding(tmp_path):
     assert read(tmp_path, "text,label\ncharset=cp1252,café\n").table["label"][0].as_py() == "café"
 
