@@ -100,13 +100,17 @@ def with_one_method(method: str, arguments: dict[str, Any]) -> dict[str, Any]:
 def plan(
     data: object,
     *,
+    out: StrPath | None = None,
     validation: object = None,
     test: object = None,
     config: StrPath | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> Plan:
     """The columns' roles and the split that `compare` would use. Nothing is downloaded."""
+    if out:
+        folder.check(Path(out).expanduser(), overwrite=overwrite)
     with collecting_notices() as notices, showing_progress(quiet=quiet):
         planned = _prepare(data, validation, test, _recipe(config, options)).plan(notices)
     if not quiet:

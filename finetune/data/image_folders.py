@@ -55,8 +55,9 @@ def read_zip(path: Path) -> Examples:
             members = archive.infolist()
     except zipfile.BadZipFile as error:
         raise InputError(f"{path} is not a whole zip file ({error}). Make it again.") from None
+    archive_cell = cell_of(path)
     files: dict[str, Cell] = {
-        _member_path(member): cell_of(path) | {"member": member.filename}
+        _member_path(member): archive_cell | {"member": member.filename}
         for member in members
         if not member.is_dir()
     }

@@ -1,6 +1,6 @@
 """The commands' arguments and help. Each imports its work late, so that --help is instant."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -130,12 +130,5 @@ def _given(recipe: Recipe | None) -> dict[str, Any]:
 
 
 def _train(data: Path, files: Files, options: dict[str, Any]) -> None:
-    options |= {"test": files.test, "validation": files.validation, "config": files.config}
-    if files.dry_run:
-        from topwork.service.comparison import folder
-
-        if files.out:
-            folder.check(files.out, overwrite=files.overwrite)
-        topwork.plan(data, **options)
-    else:
-        topwork.compare(data, out=files.out, overwrite=files.overwrite, **options)
+    arguments = asdict(files) | options
+    (topwork.plan if arguments.pop("dry_run") else topwork.compare)(data, **arguments)
