@@ -1,22 +1,15 @@
-"""Where a job computes, in which precision, and where its large caches are kept."""
+"""Where a job computes, and in which precision."""
 
-import math
-import shutil
-import tempfile
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self, get_args
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from topwork.finetune.errors import InputError, listed
 from topwork.finetune.recipe import Device, Precision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-MOST_BYTES_IN_MEMORY = 2**29
-"""A larger cache goes to a temporary file, which the system pages in and out."""
 
 
 @dataclass(frozen=True)
@@ -48,19 +41,6 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[object]:
         half = HALF_TYPES.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None)
-
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-        """Zeros in the nearest place with room: the GPU, memory or disk. None if there is none."""
-        size = math.prod(shape) * dtype.itemsize
-        if self.is_cuda and size < torch.cuda.mem_get_info()[0] // 4:
-            return torch.zeros(shape, dtype=dtype, device=self.device)
-        if size <= MOST_BYTES_IN_MEMORY:
-            return torch.zeros(shape, dtype=dtype)
-        if size > shutil.disk_usage(tempfile.gettempdir()).free // 2:
-            return None
-        with tempfile.TemporaryFile() as file:
-            mapped = np.memmap(file, np.uint8, "w+", shape=size)
-        return torch.from_numpy(mapped).view(dtype).view(shape)
 
 
 def _fastest(device: str) -> str:

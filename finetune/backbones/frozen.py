@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone, agree
-from topwork.finetune.encoding.inputs import Batch, Inputs, Noise, moved, take
+from topwork.finetune.encoding.inputs import Batch, Inputs, Noise, moved
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
+from topwork.finetune.store import Store
 
 
 class Resumed(NamedTuple):
@@ -56,7 +57,7 @@ class FrozenOutputs(Inputs):
     frozen: int
     extra_outputs: int | None
     """How many values a block returns after its states, or None if it returns no tuple."""
-    store: Tensor
+    store: Store
 
     def __post_init__(self) -> None:
         self.sizes, self.can_pad = self.inputs.sizes, self.inputs.can_pad
@@ -82,7 +83,8 @@ class FrozenOutputs(Inputs):
             return None
         if hidden.shape[: batch.source.ndim] != batch.source.shape:
             return None
-        store = hardware.allocate((inputs.slots, *hidden.shape[batch.source.ndim :]), torch.float32)
+        shape = inputs.slots, *hidden.shape[batch.source.ndim :]
+        store = Store.allocate(shape, torch.float32, hardware)
         return None if store is None else cls(inputs, backbone, frozen, extra_outputs, store)
 
     @contextmanager
@@ -91,7 +93,7 @@ class FrozenOutputs(Inputs):
 
         def record(_: nn.Module, args: tuple[Batch], output: object) -> None:
             hidden, _output = calls.pop()
-            self.store[args[0].source.to(self.store.device)] = hidden.to(self.store)
+            self.store[args[0].source] = hidden
 
         with (
             _calls(self.backbone.blocks[self.frozen]) as calls,
@@ -105,7 +107,7 @@ class FrozenOutputs(Inputs):
 
     def batch(self, rows: Rows, noise: Noise | None = None) -> Resumed:
         batch = self.backbone.without_frozen_work(self.inputs.batch(rows, noise))
-        return Resumed(batch, take(self.store, batch.source))
+        return Resumed(batch, self.store[batch.source])
 
     def encoder(self, backbone: Backbone) -> TopBlocks:
         """Make a copy of the backbone read these inputs."""

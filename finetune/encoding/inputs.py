@@ -80,11 +80,7 @@ class Vectors(Inputs):
         self.sizes = np.ones(len(self.values), int)
 
     def batch(self, rows: Rows, noise: Noise | None = None) -> Tensor:
-        return take(self.values, torch.from_numpy(rows))
-
-
-def take(values: Tensor, index: Tensor) -> Tensor:
-    return values[index.to(values.device, non_blocking=True)]
+        return self.values[rows]
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

@@ -19,11 +19,11 @@ from topwork.finetune.encoding.inputs import (
     Preprocessor,
     Settings,
     UnreadableRows,
-    take,
 )
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
+from topwork.finetune.store import Store
 
 IMAGES_PER_CALL = 512
 PIXELS_PER_TOKEN = 16 * 16
@@ -85,19 +85,19 @@ class ImagePreprocessor(Preprocessor):
 
     def _decoded(self, cells: pa.ChunkedArray, hardware: Hardware) -> Callable[[Rows], Tensor]:
         """Decode every image once, or on each use if there is no room to keep them."""
-        store = hardware.allocate((len(cells), self.side, self.side, 3), torch.uint8)
+        store = Store.allocate((len(cells), self.side, self.side, 3), torch.uint8, hardware)
         if store is None:
             return partial(self._decode, cells)
         reasons: dict[int, str] = {}
         for start in tracked("decoding images", range(0, len(cells), IMAGES_PER_CALL)):
             rows = np.arange(start, min(start + IMAGES_PER_CALL, len(cells)))
             try:
-                store[start : start + len(rows)] = self._decode(cells, rows)
+                store[torch.from_numpy(rows)] = self._decode(cells, rows)
             except UnreadableRows as unreadable:
                 reasons |= unreadable.reasons
         if reasons:
             raise UnreadableRows(reasons)
-        return lambda rows: take(store, torch.from_numpy(rows))
+        return lambda rows: store[torch.from_numpy(rows)]
 
     def _decode(self, cells: pa.ChunkedArray, rows: Rows) -> Tensor:
         decoded = images.map_files(partial(images.decode, side=self.side), cells.take(rows))

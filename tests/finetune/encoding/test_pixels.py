@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import samples
-from topwork.finetune import hardware
+from topwork.finetune import store
 from topwork.finetune.data import images
 from topwork.finetune.encoding.inputs import Noise
 from topwork.finetune.encoding.pixels import ImagePreprocessor, Pictures
@@ -46,7 +46,7 @@ def test_pixels_are_the_same_wherever_they_are_kept(place, monkeypatch):
         return ImagePreprocessor(16).encode(table, Hardware.choose("cpu")).batch(np.array([5, 1]))
 
     in_memory = pixels().values
-    monkeypatch.setattr(hardware, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 0)
     if place == "nowhere":
-        monkeypatch.setattr(Hardware, "allocate", lambda *_: None)
+        monkeypatch.setattr(store.Store, "allocate", lambda *_: None)
     assert pixels().values.equal(in_memory)
