@@ -21,8 +21,8 @@ FIRST_WEIGHTS_SPREAD = 0.01
 """Small, so that a term which training seldom sees adds little noise."""
 LEARNING_RATE = 3e-3
 BATCH_SIZES = (16, 256)
-STEPS = 500
-EPOCHS = (5, 60)
+FEWEST_STEPS = 400
+FEWEST_EPOCHS = (4, 40)
 ROWS_TO_SCALE_BY = 10_000
 
 
@@ -55,7 +55,12 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     network = Network(None, head).to(features.hardware.device)
     batch_size = min(max(rows // 32, BATCH_SIZES[0]), BATCH_SIZES[1])
     schedule = Schedule.planned(
-        recipe, rows, batch_size=batch_size, learning_rate=LEARNING_RATE, steps=STEPS, epochs=EPOCHS
+        recipe,
+        rows,
+        batch_size=batch_size,
+        learning_rate=LEARNING_RATE,
+        steps=FEWEST_STEPS,
+        epochs=FEWEST_EPOCHS,
     )
     lesson = features.lesson(inputs, split, task)
     history, outputs = train(network, lesson, schedule, recipe, features.hardware)

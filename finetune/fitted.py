@@ -37,7 +37,8 @@ class Search:
 
 @dataclass(frozen=True)
 class Epoch:
-    number: int
+    number: float
+    """The epochs done by this check, which may end in a half."""
     train_loss: float | None
     validation_loss: float
     validation_score: float
@@ -48,7 +49,7 @@ class Epoch:
 class History:
     schedule: Schedule
     epochs: list[Epoch]
-    best_epoch: int
+    best_epoch: float
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Batch, Settings
 
@@ -22,6 +23,13 @@ class Network(nn.Module):
     def __init__(self, encoder: nn.Module | None, head: Head) -> None:
         super().__init__()
         self.encoder, self.head = encoder, head
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        """The weights to train, and each one's share of the learning rate."""
+        backbone = next((part for part in self.modules() if isinstance(part, Backbone)), None)
+        shares = backbone.rate_shares() if backbone else {}
+        trained = (weight for weight in self.parameters() if weight.requires_grad)
+        return {weight: shares.get(weight, 1.0) for weight in trained}
 
     def forward(self, batch: Batch) -> Tensor:
         features = self.encoder(batch) if self.encoder else batch

@@ -76,9 +76,9 @@ class Recipe(BaseModel):
     """Also crop and mirror training images. Leave it off if edges or direction carry meaning."""
 
     epochs: Count | None = None
-    """Train mlp, top and full for exactly this many epochs. Default: by size, stopping early."""
+    """Train mlp, top and full for exactly this many epochs. Default: while it helps."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate of mlp, top and full. Default: by method and backbone."""
+    """The learning rate of mlp, top and full. Default: by method and backbone."""
     batch_size: Count | None = None
     """Rows in a training step. Default: by the number and length of rows."""
     weight_decay: Strength = 0.01

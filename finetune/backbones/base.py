@@ -32,7 +32,20 @@ class Backbone(nn.Module, ABC):
 
     @abstractmethod
     def learning_rate(self, blocks: int) -> float:
-        """A safe peak rate for training this many of the top blocks, in batches of 64."""
+        """A safe rate for the top block when this many are trained, in batches of 64."""
+
+    @property
+    def slowing(self) -> float:
+        """Each block's rate, as a share of that of the block above."""
+        return 1.0
+
+    def rate_shares(self) -> dict[Tensor, float]:
+        """Each weight's share of the rate. What lies outside the blocks counts as below them."""
+        slowing, blocks = self.slowing, self.blocks
+        shares: dict[Tensor, float] = dict.fromkeys(self.parameters(), slowing ** len(blocks))
+        for depth, block in enumerate(reversed(blocks)):
+            shares |= dict.fromkeys(block.parameters(), slowing**depth)
+        return shares
 
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
         """The inputs, set to make the fastest batches that this backbone reads correctly."""

@@ -5,9 +5,12 @@ import json
 import math
 import re
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -19,10 +22,12 @@ from topwork.finetune.backbones.base import (
     from_pretrained,
     quiet_transformers,
 )
-from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.backbones.folding import folded_batch_norms
+from topwork.finetune.encoding.inputs import Inputs, Settings
 from topwork.finetune.encoding.pixels import ImagePreprocessor, Pixels
 from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.events import notice
+from topwork.finetune.hardware import Hardware
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DINOV2_SIDE = 140
@@ -30,7 +35,9 @@ DINOV2_SIDE = 140
 SMALLEST_SIDE = 64
 LARGEST_ENLARGEMENT = 3
 TRANSFORMER_RATE_TIMES_SIZE = 0.14
-"""Vision transformers take shorter steps than text encoders: 3e-5 for DINOv2-small."""
+"""Vision transformers take shorter steps than text encoders: on average, 3e-5 for DINOv2-small."""
+LOWEST_RATE_SHARE = 1 / 32
+"""When all their blocks train at one rate, the first lose more than the last learn."""
 BATCH_NORM_RATE = 5e-4
 
 
@@ -70,12 +77,32 @@ class VisionBackbone(Backbone):
     def without_frozen_work(self, batch: Pixels) -> Pixels:
         return Pixels(batch.values[:1], batch.source, None)
 
+    @contextmanager
+    def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
+        # Folding takes many small operations, which may cost a GPU more than they save.
+        can_fold = hardware.device.type == "cpu" and self._has_batch_norm()
+        with (
+            super().prepared_to_train(inputs, hardware),
+            folded_batch_norms(self, inputs.batch(np.arange(1))) if can_fold else nullcontext(),
+        ):
+            yield
+
     def learning_rate(self, blocks: int) -> float:
-        if any(isinstance(module, nn.BatchNorm2d) for module in self.modules()):
+        if self._has_batch_norm():
             return BATCH_NORM_RATE
         # A block's largest matrix is its MLP's, whose shorter side is the block's width.
         largest = max(self.blocks[-1].parameters(), key=Tensor.numel)
-        return TRANSFORMER_RATE_TIMES_SIZE / (min(largest.flatten(1).shape) * blocks)
+        shares = sum(self.slowing**depth for depth in range(blocks))
+        return TRANSFORMER_RATE_TIMES_SIZE / (min(largest.flatten(1).shape) * shares)
+
+    @property
+    def slowing(self) -> float:
+        if self._has_batch_norm() or not all(weight.requires_grad for weight in self.parameters()):
+            return 1.0
+        return math.pow(LOWEST_RATE_SHARE, 1 / len(self.blocks))
+
+    def _has_batch_norm(self) -> bool:
+        return any(isinstance(module, nn.BatchNorm2d) for module in self.modules())
 
     def _plain_weights(self) -> dict[str, Tensor]:
         """safetensors cannot hold the channels-last layout."""

@@ -7,18 +7,21 @@ from typing import Self
 
 from topwork.finetune.recipe import Recipe
 
-WARM_UP_SHARE = 0.1
-FEWEST_WARM_UP_STEPS = 30
+WARM_UP_STEPS = 30
 """Adam's first steps move every weight by the whole rate, which can wreck a solved head."""
+LEAST_GAIN = 0.05
+"""Training goes on while the last third of its checks took this share off the validation loss."""
+MOST_OVER_FEWEST_EPOCHS = 4
 
 
 @dataclass(frozen=True)
 class Schedule:
-    epochs: int
+    """The rate never decays, so the length of training need not be known when it starts."""
+
+    fewest_epochs: int
+    most_epochs: int
     batch_size: int
     learning_rate: float
-    patience: int | None
-    """Stop after this many epochs with no new lowest validation loss."""
 
     @classmethod
     def planned(
@@ -31,23 +34,31 @@ class Schedule:
         steps: int,
         epochs: tuple[int, int],
     ) -> Self:
-        """Enough epochs, within the range, to take about `steps` steps. The user's choices win."""
+        """At least `steps` steps, if that is within the range of epochs. The user's choices win."""
         batch_size = min(recipe.batch_size or batch_size, rows)
-        fewest, most = epochs
-        planned = min(max(round(steps / math.ceil(rows / batch_size)), fewest), most)
+        fewest = min(max(round(steps / math.ceil(rows / batch_size)), epochs[0]), epochs[1])
         return cls(
-            epochs=recipe.epochs or planned,
+            fewest_epochs=recipe.epochs or fewest,
+            most_epochs=recipe.epochs or fewest * MOST_OVER_FEWEST_EPOCHS,
             batch_size=batch_size,
             learning_rate=recipe.learning_rate or learning_rate,
-            patience=None if recipe.epochs else max(3, planned // 3),
         )
 
-    def rate_at(self, step: int, total: int) -> float:
-        """A straight line up, and a straight line down to zero."""
-        rising = (step + 1) / max(FEWEST_WARM_UP_STEPS, WARM_UP_SHARE * total)
-        falling = (total - step) / ((1 - WARM_UP_SHARE) * total)
-        return self.learning_rate * min(rising, falling, 1)
+    def checks_halfway(self, epoch: int) -> bool:
+        """Where one more epoch would be a large part of the run, it may stop after half of one."""
+        return self.fewest_epochs < self.most_epochs and self.fewest_epochs <= epoch <= 4
 
-    def should_stop(self, validation_losses: Sequence[float]) -> bool:
-        since_lowest = len(validation_losses) - 1 - validation_losses.index(min(validation_losses))
-        return self.patience is not None and since_lowest >= self.patience
+    def describe(self, epochs_done: float) -> str:
+        if self.fewest_epochs == self.most_epochs:
+            return f"epoch {epochs_done:g} of {self.most_epochs}"
+        return f"epoch {epochs_done:g} of {self.fewest_epochs} to {self.most_epochs}"
+
+    def rate_at(self, step: int) -> float:
+        return self.learning_rate * min(1, (step + 1) / WARM_UP_STEPS)
+
+    def is_enough(self, epochs_done: float, losses: Sequence[float]) -> bool:
+        """Whether to stop, given the validation loss at each check since training began."""
+        if epochs_done < self.fewest_epochs or len(losses) < 2:
+            return False
+        third = math.ceil(len(losses) / 3)
+        return min(losses[-third:]) > (1 - LEAST_GAIN) * min(losses[:-third])

@@ -1,5 +1,6 @@
 """Progress bars and notices, on standard error."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,7 +23,7 @@ class Display:
         self._console = console(stderr=True)
         self._bars: progress.Progress | None = None
         self._method = ""
-        self._logged_at = 0.0
+        self._spoke_at = time.monotonic()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -51,14 +52,12 @@ class Display:
         elif self._bars:
             (task,) = self._bars.tasks
             self._bars.update(task.id, completed=event.done)
-            is_due = (task.elapsed or 0) > self._logged_at + SECONDS_BETWEEN_LOG_LINES
+            is_due = time.monotonic() > self._spoke_at + SECONDS_BETWEEN_LOG_LINES
             if is_due and not (self._console.is_terminal or self._console.is_jupyter):
-                self._logged_at += SECONDS_BETWEEN_LOG_LINES
-                left = duration(task.time_remaining or 0)
+                left = duration((task.elapsed or 0) * (event.total / event.done - 1))
                 self._say(f"{task.description} {task.percentage:.0f}%, {left} left", "dim")
 
     def _open(self, event: Progress) -> None:
-        self._logged_at = 0.0
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
@@ -75,6 +74,7 @@ class Display:
             self._bars.start()
 
     def _say(self, text: str, style: str) -> None:
+        self._spoke_at = time.monotonic()
         self._console.print(printable(text), style=style, soft_wrap=not self._console.is_terminal)
 
 

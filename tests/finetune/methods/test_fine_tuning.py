@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pyarrow as pa
@@ -7,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests import samples
 from topwork.finetune import hub
-from topwork.finetune.training import loop
+from topwork.finetune.tasks import Judgement
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
 
@@ -15,7 +16,8 @@ MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1
 @pytest.fixture
 def keep_last_epoch(monkeypatch):
     """Otherwise the untouched epoch 0 may win, and nothing would be seen to move."""
-    monkeypatch.setattr(loop._Best, "restore", lambda self: None)
+    later = itertools.count()
+    monkeypatch.setattr(Judgement, "rank", property(lambda _: (next(later), 0)))
 
 
 def changed_weights(run, method, backbone):
@@ -40,6 +42,19 @@ def test_frozen_weights_and_batch_norm_statistics_do_not_move(train, backbone, d
     assert changed_weights(run, "top", backbone)[0] == {n for n in moved if n.startswith(top)}
     assert not changed_weights(run, "probe", backbone)[0]
     assert not changed_weights(run, "svm", backbone)[0]
+
+
+@pytest.mark.usefixtures("keep_last_epoch")
+def test_a_vision_transformers_lower_blocks_take_shorter_steps(train, tmp_path):
+    backbone = samples.random_vision_backbone(tmp_path / "backbone")
+    options = {"epochs": 1, "batch_size": 100, "learning_rate": 0.03, "weight_decay": 0}
+    run = train(samples.pictures(8), backbone=backbone, methods="full", **options)
+    before = load_file(tmp_path / "backbone/model.safetensors")
+    after = load_file(run.folder / "models/full/backbone/model.safetensors")
+    names = [f"encoder.layer.{number}.mlp.fc2.weight" for number in (2, 1, 0)]
+    # Adam's first step is as long as the rate, which starts at a thirtieth.
+    steps = [(after[name] - before[name]).abs().max().item() for name in names]
+    assert steps == pytest.approx([0.001 / 32 ** (depth / 3) for depth in range(3)], rel=0.01)
 
 
 def arrow(label, rng):
@@ -67,6 +82,6 @@ def test_direction_and_the_very_edge_can_be_learnt(train, draw, labels):
     rng = random.Random(0)
     files = [samples.encoded(draw(label, rng)) for label in labels * 50]
     data = pa.table({"image": files, "label": labels * 50})
-    results = train(data, backbone=None, image_size=56, methods="top,full", epochs=4).results
+    results = train(data, backbone=None, image_size=56, methods="top,full", epochs=6).results
     for name in "top", "full":
         assert results.scored[name].test["accuracy"].value >= 0.95, name

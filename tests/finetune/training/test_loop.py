@@ -8,18 +8,77 @@ from safetensors.torch import load_file
 from tests import samples
 from topwork.finetune.encoding.tokens import Tokens
 from topwork.finetune.errors import NothingTrained
-from topwork.finetune.network import Network
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.methods import fine_tuning
+from topwork.finetune.network import LinearHead, Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks.classification import Classification
 from topwork.finetune.training import batching
 from topwork.finetune.training.schedule import Schedule
+from topwork.finetune.training.stepper import Stepper
 
 NOISE = samples.noisy(samples.texts(), 1.0)
 
 
 def test_training_stops_early_unless_the_epochs_are_given(train):
     free = train(NOISE, methods="mlp").results.scored["mlp"].history
-    assert len(free["epochs"]) < free["schedule"]["epochs"]
+    assert free["epochs"][-1]["number"] == free["schedule"]["fewest_epochs"]
     fixed = train(NOISE, methods="mlp", epochs=70).results.scored["mlp"].history
     assert [epoch["number"] for epoch in fixed["epochs"]] == list(range(1, 71))
+
+
+def test_training_goes_on_while_the_validation_loss_falls(train):
+    run = train(samples.texts(), methods="mlp", learning_rate=1e-4)
+    history = run.results.scored["mlp"].history
+    planned = Schedule(**history["schedule"])
+    assert planned.fewest_epochs < history["epochs"][-1]["number"] < planned.most_epochs
+
+
+@pytest.mark.parametrize(
+    ("epochs_done", "losses", "is_enough"),
+    [
+        (1.5, [0.5, 0.6], False),
+        (2, [0.5, 0.4, 0.35], False),
+        (2, [0.5, 0.4, 0.399], True),
+        (2, [0.3, 0.5, 0.4], True),
+        (6, [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.31], False),
+    ],
+    ids=["too soon", "falling", "level", "past its best", "one bad check of many"],
+)
+def test_the_schedule_follows_the_curve(epochs_done, losses, is_enough):
+    assert Schedule(2, 8, 1, 1.0).is_enough(epochs_done, losses) == is_enough
+
+
+def test_a_check_halfway_through_an_epoch_changes_nothing_after_it(train, monkeypatch):
+    monkeypatch.setattr(fine_tuning, "FEWEST_EPOCHS", (2, 2))
+
+    def losses(**options):
+        run = train(samples.noisy(samples.texts(), 0.3), methods="full", **options)
+        return {
+            e["number"]: e["validation_loss"] for e in run.results.scored["full"].history["epochs"]
+        }
+
+    free, fixed = losses(), losses(epochs=2)
+    assert 1.5 in free
+    assert fixed == {number: free[number] for number in (0, 1, 2)}
+
+
+def test_the_average_weighs_later_steps_more_and_leaves_training_alone():
+    network = Network(None, LinearHead(4, 3))
+    task, cpu = Classification("accuracy", (*"abc",)), Hardware.choose("cpu", "fp32")
+    stepper, weight, path = (
+        Stepper(network, task, Schedule(1, 1, 3, 0.1), Recipe(), cpu),
+        network.head.weight,
+        [],
+    )
+    for rows in torch.randn(20, 3, 4, generator=torch.Generator().manual_seed(0)):
+        stepper.step(rows, torch.arange(3))
+        path.append(weight.detach().numpy().copy())
+    rising_cubes = [step * (step + 1) * (step + 2) for step in range(1, 21)]
+    with stepper.averaged():
+        expected = np.average(path, axis=0, weights=rising_cubes)
+        np.testing.assert_allclose(weight.detach(), expected, atol=1e-6)
+    np.testing.assert_array_equal(weight.detach(), path[-1])
 
 
 def test_the_best_epochs_weights_are_kept(train):
@@ -38,7 +97,7 @@ def test_a_last_batch_of_one_row_trains_with_batch_norm(train, tmp_path):
     assert list(results.scored) == ["mlp", "top", "full"]
 
 
-@pytest.mark.parametrize("option", [{"l1": 0.01}, {"l2": 0.1}, {"weight_decay": 20}])
+@pytest.mark.parametrize("option", [{"l1": 0.01}, {"l2": 0.1}, {"weight_decay": 50}])
 def test_each_penalty_shrinks_the_weights(train, option):
     def size(**options):
         run = train(samples.texts(), methods="mlp", epochs=10, **options)
@@ -51,8 +110,7 @@ def test_the_users_settings_are_the_ones_used(train):
     options = {"learning_rate": 0.002, "batch_size": 5, "epochs": 2, "mlp_widths": "7,4"}
     run = train(samples.texts(), methods="mlp,top,full", max_tokens=6, **options)
     for method in run.results.scored.values():
-        schedule = method.history["schedule"]
-        assert schedule == {"epochs": 2, "batch_size": 5, "learning_rate": 0.002, "patience": None}
+        assert Schedule(**method.history["schedule"]) == Schedule(2, 2, 5, 0.002)
     assert run.load("mlp").network.head.rest[2].weight.shape == (4, 7)
     assert run.load("full").preprocessor.max_tokens == 6
 
@@ -87,10 +145,9 @@ def test_a_run_with_no_model_at_all_is_an_error_and_leaves_nothing(train, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
-def test_the_rate_warms_up_and_then_decays():
-    rates = [Schedule(1, 1, 0.5, None).rate_at(step, 1000) for step in range(1000)]
-    np.testing.assert_allclose(rates[:100], np.linspace(0.005, 0.5, 100))
-    np.testing.assert_allclose(rates[100:], np.linspace(0.5, 0, 901)[:-1])
+def test_the_rate_warms_up_and_then_holds():
+    rates = [Schedule(1, 1, 1, 0.3).rate_at(step) for step in range(100)]
+    np.testing.assert_allclose(rates, [*np.linspace(0.01, 0.3, 30), *[0.3] * 70])
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=300), st.integers(1, 40))

@@ -1,0 +1,122 @@
+"""One step of training: AdamW with warm-up and clipping on Accelerate, and a running average."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch import Tensor
+
+from topwork.finetune.encoding.inputs import Batch, moved
+from topwork.finetune.errors import Diverged
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.network import Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+from topwork.finetune.training.schedule import Schedule
+
+MOST_GRADIENT_NORM = 1.0
+LABEL_SMOOTHING = 0.1
+AVERAGING_POWER = 3
+"""Step t counts in the average as t to this power: half of it is from the last sixth of the run."""
+STEPS_BETWEEN_LOSS_READS = 50
+"""Reading the loss makes the host wait for a GPU, so it is not read at every step."""
+
+
+class Stepper:
+    def __init__(
+        self, network: Network, task: Task, schedule: Schedule, recipe: Recipe, hardware: Hardware
+    ) -> None:
+        shares = network.rate_shares()
+        self.weights = list(shares)
+        self._network, self._task, self._schedule = network, task, schedule
+        self._recipe, self._hardware, self._accelerator = recipe, hardware, _accelerator(hardware)
+        self._averages = [weight.detach().clone() for weight in self.weights]
+        self._loss = torch.zeros((), device=hardware.device)
+        self._steps = self._rows = 0
+        optimizer = torch.optim.AdamW(_groups(shares, recipe.weight_decay), fused=True)
+        self._optimizer = self._accelerator.prepare_optimizer(optimizer, device_placement=False)
+
+    def step(self, batch: Batch, targets: Tensor) -> None:
+        device = self._hardware.device
+        with self._accelerator.autocast():
+            outputs = self._network(moved(batch, device))
+        loss = self._task.loss(outputs, moved(targets, device), LABEL_SMOOTHING).sum()
+        # Dividing by the full batch size gives the rows of a short last batch no extra weight.
+        self._accelerator.backward(loss / self._schedule.batch_size + self._penalty())
+        self._accelerator.clip_grad_norm_(self.weights, MOST_GRADIENT_NORM)
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["share"] * self._schedule.rate_at(self._steps)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._steps += 1
+        self._add_to_average()
+        self._loss += loss.detach()
+        self._rows += len(targets)
+        if self._steps % STEPS_BETWEEN_LOSS_READS == 0:
+            self._checked_loss()
+
+    def take_loss(self) -> float:
+        """The mean loss of the rows since the last call."""
+        loss = self._checked_loss() / self._rows
+        self._loss.zero_()
+        self._rows = 0
+        return loss
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the average in the weights' place. It cancels noise, as a decaying rate would."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, average in zip(self.weights, self._averages, strict=True):
+            weight.data, average.data = average.data, weight.data
+
+    @torch.no_grad()
+    def _add_to_average(self) -> None:
+        share = (AVERAGING_POWER + 1) / (AVERAGING_POWER + self._steps)
+        torch._foreach_lerp_(self._averages, self.weights, share)
+
+    def _checked_loss(self) -> float:
+        if not math.isfinite(loss := self._loss.item()):
+            raise Diverged(
+                f"its loss was NaN by step {self._steps} in {self._hardware.precision}; "
+                "try a lower --learning-rate"
+            )
+        return loss
+
+    def _penalty(self) -> Tensor | float:
+        """Only on the head: pulling pretrained weights towards zero would undo the pretraining."""
+        penalty: Tensor | float = 0.0
+        for weight in self._network.head.parameters():
+            if weight.ndim > 1 and self._recipe.l1:
+                penalty += self._recipe.l1 * weight.abs().sum()
+            if weight.ndim > 1 and self._recipe.l2:
+                penalty += self._recipe.l2 / 2 * weight.square().sum()
+        return penalty
+
+
+def _groups(shares: dict[Tensor, float], weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and scales get no weight decay."""
+    alike = defaultdict(list)
+    for weight, share in shares.items():
+        alike[share, weight_decay if weight.ndim > 1 else 0].append(weight)
+    return [
+        {"params": weights, "share": share, "weight_decay": decay}
+        for (share, decay), weights in alike.items()
+    ]
+
+
+def _accelerator(hardware: Hardware) -> Accelerator:
+    # Accelerate allows one device and precision per process, unless its state is cleared.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    precision = "no" if hardware.precision == "fp32" else hardware.precision
+    return Accelerator(cpu=hardware.device.type == "cpu", mixed_precision=precision)
