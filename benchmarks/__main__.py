@@ -1,19 +1,16 @@
 """Run Topwork and a peer script in turn, and print how they compare."""
 
 import argparse
-import shutil
 import tempfile
-from functools import cache
 from pathlib import Path
+from statistics import mean
 
-import pandas as pd
-
-from benchmarks import generated, measure
+from benchmarks import converted, generated, measure
 from benchmarks.contests import ON_GENERATED_DATA, ON_REAL_DATA, TIMM, Contest
+from benchmarks.measure import Measurement
 from topwork.finetune.hardware import Hardware
 
 CONTESTS = ON_REAL_DATA | ON_GENERATED_DATA
-GENERATORS = {"texts": generated.write_texts, "photos": generated.write_photos}
 
 
 def main() -> None:
@@ -22,26 +19,27 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?", help="without it, rows are generated")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=CONTESTS, metavar="CONTEST")
+    parser.add_argument("--seeds", type=int, default=1, help="how many runs Topwork gets")
+    parser.add_argument("--every", type=int, default=1, help="keep one row in this many")
+    parser.add_argument("--keep", type=Path, help="a new folder for the data and Topwork's runs")
     arguments = parser.parse_args()
     names = arguments.only or list(ON_REAL_DATA if arguments.data else ON_GENERATED_DATA)
     if not arguments.data and set(names) & set(ON_REAL_DATA):
         parser.error("these contests need the data folder")
 
-    print(f"{'':22}{'':9}{'seconds':>9}{'rows/s':>9}{'accuracy':>10}{'peak GiB':>10}")
-    with tempfile.TemporaryDirectory() as scratch:
+    print(f"{'':26}{'seconds':>9}{'rows/s':>9}{'in epochs':>11}{'accuracy':>10}{'peak GiB':>10}")
+    with tempfile.TemporaryDirectory() as temporary:
+        if arguments.keep:
+            arguments.keep.mkdir(parents=True)
         for name in names:
-            ours, theirs = _hold(CONTESTS[name], arguments, Path(scratch))
-            _report(name, ours, theirs)
+            _hold(name, CONTESTS[name], arguments, arguments.keep or Path(temporary))
 
 
-def _hold(
-    contest: Contest, arguments: argparse.Namespace, scratch: Path
-) -> tuple[measure.Measurement, measure.Measurement]:
-    data = _as_peers_read_it(contest.data, arguments.data, scratch)
-    ending = "" if contest.script == TIMM else ".csv"
+def _hold(name: str, contest: Contest, arguments: argparse.Namespace, scratch: Path) -> None:
+    data = converted.folder_of(contest.data, arguments.data, scratch, arguments.every)
     command, *options = contest.ours.split()
     device = ["--device", arguments.device]
-    ours = [command, data / f"train{ending}", "--test", data / f"test{ending}", *options, *device]
+    ours = [command, *converted.as_arguments(data), *options, *device]
     theirs = [data, *contest.theirs.split(), *device]
     if backbone := contest.backbone:
         prefix = ""
@@ -50,41 +48,42 @@ def _hold(
             backbone, prefix = str(scratch / backbone), "local-dir:" * (contest.script == TIMM)
         ours += ["--backbone", backbone]
         theirs += ["--model", prefix + backbone]
+
+    print(name, flush=True)
+    runs = []
+    for seed in map(str, range(arguments.seeds)):
+        out = scratch / "runs" / f"{name}-{seed}"
+        runs.append(measure.topwork([*ours, "--seed", seed], out, hide_bf16=contest.hides_bf16))
+        _show(f"Topwork, seed {seed}, {runs[-1].method}", runs[-1])
     has_bf16 = arguments.device == "cuda" or Hardware.choose("cpu").precision == "bf16"
     script = arguments.peers / contest.script
-    return measure.topwork(ours), measure.peer(script, tuple(theirs), bf16=has_bf16)
+    peer = measure.peer(script, tuple(theirs), in_bf16=has_bf16, hide_bf16=contest.hides_bf16)
+    _show(peer.method, peer)
+    _conclude(contest, runs, peer)
 
 
-@cache
-def _as_peers_read_it(name: str, data: Path, scratch: Path) -> Path:
-    """train.csv and test.csv, or the folders train/ and test/. Topwork gets the same."""
-    folder = scratch / name
-    folder.mkdir()
-    if name in GENERATORS:
-        GENERATORS[name](folder)
-        return folder
-    for part in "train", "test":
-        (source,) = (data / name).glob(f"{part}.*")
-        if source.suffix == ".zip":
-            shutil.unpack_archive(source, folder / part)
-        elif source.suffix == ".parquet":
-            pd.read_parquet(source).to_csv(folder / f"{part}.csv", index=False)
-        else:
-            shutil.copy(source, folder)
-    return folder
+def _show(side: str, run: Measurement) -> None:
+    overall, in_epochs = (
+        f"{speed:,.1f}" if speed else "" for speed in (run.rows_per_second, run.rows_in_epochs)
+    )
+    print(
+        f"  {side:24}{run.seconds:9.1f}{overall:>9}{in_epochs:>11}"
+        f"{run.accuracy:10.2%}{run.peak_gib:10.2f}",
+        flush=True,
+    )
 
 
-def _report(name: str, ours: measure.Measurement, theirs: measure.Measurement) -> None:
-    for title, side, each in (name, "Topwork", ours), ("", "peer", theirs):
-        speed = f"{each.rows_per_second:,.0f}" if each.rows_per_second else ""
-        print(
-            f"{title:22}{side:9}{each.seconds:9.1f}{speed:>9}"
-            f"{each.accuracy:10.1%}{each.peak_gib:10.2f}"
-        )
-    faster = ""
-    if ours.rows_per_second and theirs.rows_per_second:
-        faster = f"{ours.rows_per_second / theirs.rows_per_second:.2f}x"
-    print(f"{'':22}{'speed-up':9}{theirs.seconds / ours.seconds:8.2f}x{faster:>9}", flush=True)
+def _conclude(contest: Contest, runs: list[Measurement], peer: Measurement) -> None:
+    if contest.measure == "whole process":
+        ratio = peer.seconds / mean(run.seconds for run in runs)
+    else:
+        ratio = mean(run.rows_per_second for run in runs) / peer.rows_per_second
+    gap = 100 * (mean(run.accuracy for run in runs) - peer.accuracy)
+    print(
+        f"  {ratio:.2f} times as fast ({contest.measure}; the goal is {contest.goal:g}), "
+        f"{gap:+.2f} points",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

@@ -7,19 +7,23 @@ import pandas as pd
 from PIL import Image
 
 VOCABULARY = 30_522
+SLIM = {"hidden_size": 384, "num_hidden_layers": 2, "num_attention_heads": 6}
+"""As wide as the default backbones, so with caches as large, but with far less arithmetic."""
 TEXT_SHAPES = {
     "minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
     "bert": {},
+    "slim-minilm": SLIM | {"intermediate_size": 384},
 }
-BACKBONES = (*TEXT_SHAPES, "resnet50", "vit_base_patch16_224")
+BACKBONES = (*TEXT_SHAPES, "slim-dinov2", "resnet50", "vit_base_patch16_224")
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 WORDS = [f"w{number}" for number in range(VOCABULARY - len(SPECIAL))]
 
 
-def write_texts(folder: Path) -> None:
+def write_texts(folder: Path, training_rows: int) -> Path:
     """About 14 tokens to a text, with a long tail, as in customers' messages."""
     rng = np.random.default_rng(0)
-    for part, rows in ("train", 20_000), ("test", 2_000):
+    folder.mkdir()
+    for part, rows in ("train", training_rows), ("test", training_rows // 10):
         labels = rng.integers(50, size=rows)
         lengths = rng.lognormal(2.3, 0.55, rows).clip(2, 90).astype(int)
         texts = [
@@ -28,17 +32,19 @@ def write_texts(folder: Path) -> None:
         ]
         table = pd.DataFrame({"text": texts, "label": [f"class {label}" for label in labels]})
         table.to_csv(folder / f"{part}.csv", index=False)
+    return folder
 
 
-def write_photos(folder: Path) -> None:
+def write_photos(folder: Path, training_rows: int) -> Path:
     rng = np.random.default_rng(0)
-    for part, count in ("train", 4_000), ("test", 400):
+    for part, count in ("train", training_rows), ("test", training_rows // 10):
         for number in range(count):
             coarse = rng.integers(0, 160, (24, 32, 3), np.uint8)
             coarse[..., number % 3] += 60
             path = folder / part / f"class {number % 3}" / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(coarse).resize((500, 375)).save(path, quality=90)
+    return folder
 
 
 def write_backbone(name: str, folder: Path) -> None:
@@ -48,6 +54,10 @@ def write_backbone(name: str, folder: Path) -> None:
         vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
         BertTokenizer(vocab=vocabulary).save_pretrained(folder)
         BertModel(BertConfig(**TEXT_SHAPES[name])).save_pretrained(folder)
+    elif name == "slim-dinov2":
+        from transformers import Dinov2Config, Dinov2Model
+
+        Dinov2Model(Dinov2Config(**SLIM, mlp_ratio=1, patch_size=14)).save_pretrained(folder)
     else:
         import timm
 

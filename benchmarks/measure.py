@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-WITHOUT_BF16 = """
+from topwork.service.comparison.results import Results
+
+HIDDEN_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+IN_FP32 = """
 import contextlib, runpy, sys, torch
 del sys.argv[0]
 script = runpy.run_path(sys.argv[0])
@@ -25,39 +28,54 @@ script["main"]()
 
 @dataclass(frozen=True)
 class Measurement:
+    method: str
     seconds: float
     """The whole process, start-up included."""
     peak_gib: float
     accuracy: float
-    rows_per_second: float | None
+    rows_per_second: float | None = None
+    """Over all that training needs: for Topwork, the embedding pass and the probe too."""
+    rows_in_epochs: float | None = None
+    """Over the epochs and their validation alone."""
 
 
 @cache
-def peer(script: Path, arguments: tuple[str | Path, ...], *, bf16: bool) -> Measurement:
+def peer(
+    script: Path, arguments: tuple[str | Path, ...], *, in_bf16: bool, hide_bf16: bool
+) -> Measurement:
     """Emulated bf16 would cripple a peer, so without the instructions it runs tuned, in fp32."""
-    launcher = [] if bf16 else ["-c", WITHOUT_BF16]
-    seconds, peak, output = _run([*launcher, script, *arguments])
+    launcher = [] if in_bf16 and not hide_bf16 else ["-c", IN_FP32]
+    seconds, peak, output = _run([*launcher, script, *arguments], hide_bf16)
     report = json.loads(output.splitlines()[-1])
-    return Measurement(seconds, peak, report["accuracy"], report["train_rows_per_s"])
+    speed = report["train_rows_per_s"]
+    return Measurement(report["peer"], seconds, peak, report["accuracy"], speed, speed)
 
 
-def topwork(arguments: Sequence[str | Path]) -> Measurement:
-    """Rows a second count everything that the method needs: the probe, and validation too."""
-    with tempfile.TemporaryDirectory() as out:
-        seconds, peak, _ = _run(["-m", "topwork", *arguments, "--out", out])
-        results = json.loads(Path(out, "results.json").read_text())
-    best = results["methods"][results["best"]]
-    speed = None
-    if best["history"] and len(results["methods"]) == 1:
-        epochs = best["history"]["epochs"][-1]["number"]
-        speed = results["rows"]["train"] * epochs / best["fit_seconds"]
-    return Measurement(seconds, peak, best["test"]["accuracy"]["value"], speed)
+def topwork(arguments: Sequence[str | Path], out: Path, *, hide_bf16: bool = False) -> Measurement:
+    seconds, peak, _ = _run(["-m", "topwork", *arguments, "--out", out], hide_bf16)
+    results = results_in(out)
+    if failed := set(results.methods) - set(results.scored):
+        raise SystemExit(f"Methods failed: {[results.methods[name] for name in failed]}")
+    best, speeds = results.scored[results.best], []
+    if best.history and len(results.methods) == 1:
+        epochs = best.history["epochs"]
+        rows = results.rows.train * epochs[-1]["number"]
+        speeds = [rows / best.fit_seconds, rows / sum(epoch["seconds"] for epoch in epochs)]
+    return Measurement(results.best, seconds, peak, best.test["accuracy"].value, *speeds)
 
 
-def _run(arguments: Sequence[str | Path]) -> tuple[float, float, str]:
+def results_in(run: Path) -> Results:
+    return Results.model_validate_json((run / "results.json").read_bytes())
+
+
+def _run(arguments: Sequence[str | Path], hide_bf16: bool) -> tuple[float, float, str]:
+    command, environment = (
+        [sys.executable, *arguments],
+        os.environ | (HIDDEN_BF16 if hide_bf16 else {}),
+    )
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=errors)
+        process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         process.returncode = os.waitstatus_to_exitcode(status)

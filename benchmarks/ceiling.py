@@ -1,0 +1,73 @@
+"""The share of this CPU's best matrix-product rate that a training step of full reaches."""
+
+import argparse
+import time
+import timeit
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from topwork.finetune.data import labelled
+from topwork.finetune.encoding.inputs import Noise
+from topwork.finetune.features import Features
+from topwork.finetune.hardware import HALF_TYPES, Hardware
+from topwork.finetune.methods.fine_tuning import plan
+from topwork.finetune.network import LinearHead, Network
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.training.batching import shuffled
+from topwork.finetune.training.stepper import Stepper
+
+WARM_UP_STEPS, TIMED_STEPS = 2, 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.ceiling", description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--backbone")
+    arguments = parser.parse_args()
+    hardware = Hardware.choose("cpu")
+    reached = training_rate(arguments.data, Recipe(backbone=arguments.backbone), hardware)
+    best = max(product_rate(side, hardware) for side in (512, 1024, 2048))
+    print(
+        f"{reached / 1e9:.0f} of {best / 1e9:.0f} GFLOP/s in {hardware.precision}: "
+        f"{reached / best:.0%}"
+    )
+
+
+def product_rate(side: int, hardware: Hardware) -> float:
+    matrix = torch.randn(side, side, dtype=HALF_TYPES.get(hardware.precision))
+    return 2 * side**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=20))
+
+
+def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
+    """The operations of matrix products and convolutions, over the time of whole steps."""
+    data = labelled.prepare(path, recipe)
+    features = Features(data.examples, data.roles, recipe, hardware)
+    backbone, _, inputs = features.pretrained()
+    head = LinearHead(backbone(inputs.batch(np.arange(1))).shape[1], data.task.width)
+    torch.nn.init.normal_(head.weight, std=0.01)
+    network = Network(backbone, head).requires_grad_()
+    schedule = plan(backbone, inputs, data.split, recipe)
+    targets = features.lesson(inputs, data.split, data.task).targets
+    batches = shuffled(inputs, data.split.train, schedule.batch_size, np.random.default_rng(0))
+
+    def take(steps: int) -> None:
+        noise = Noise(np.random.default_rng(0), augment=False)
+        for rows in batches[:steps]:
+            stepper.step(inputs.batch(rows, noise), targets[rows])
+
+    with backbone.prepared_to_train(inputs, hardware):
+        stepper = Stepper(network, data.task, schedule, recipe, hardware)
+        take(WARM_UP_STEPS)
+        started = time.perf_counter()
+        take(TIMED_STEPS)
+        seconds = time.perf_counter() - started
+        with FlopCounterMode(display=False) as counter:  # Counting slows the steps down.
+            take(TIMED_STEPS)
+    return counter.get_total_flops() / seconds
+
+
+if __name__ == "__main__":
+    main()
