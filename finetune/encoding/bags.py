@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from topwork.finetune.encoding.inputs import Inputs, Noise, Preprocessor, Settings
 from topwork.finetune.encoding.tokenizers import Tokenizer, load_tokenizer
-from topwork.finetune.encoding.tokens import texts_of, tokenize
+from topwork.finetune.encoding.tokens import TEXTS_PER_CALL, flattened, texts_of
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 
@@ -97,17 +97,30 @@ class TermCounts(NamedTuple):
 
 
 def count_terms(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
-    def encode_some(texts: Sequence[str]) -> list[list[int]]:
-        # Byte-level tokenizers would tell "Card", " Card" and " card" apart.
-        evened = [" " + " ".join(text[:MOST_CHARACTERS].lower().split()) for text in texts]
-        return tokenizer.encode(evened)
+    """In pieces, since sorting every token of a large table at once would take gigabytes."""
+    texts = texts_of(table)
+    starts = range(0, len(texts), TEXTS_PER_CALL)
+    pieces = [_count_some(tokenizer, texts[start : start + TEXTS_PER_CALL]) for start in starts]
+    terms = np.unique(np.concatenate([piece.terms for piece in pieces]))
 
-    ids, lengths = tokenize(texts_of(table), encode_some)
+    def widened(own_terms: np.ndarray, counts: sparse.csr_array) -> sparse.csr_array:
+        columns = np.searchsorted(terms, own_terms).astype(np.int32)[counts.indices]
+        return sparse.csr_array(
+            (counts.data, columns, counts.indptr), (counts.shape[0], len(terms))
+        )
+
+    return TermCounts(terms, sparse.vstack([widened(*piece) for piece in pieces], format="csr"))
+
+
+def _count_some(tokenizer: Tokenizer, texts: Sequence[str]) -> TermCounts:
+    # Byte-level tokenizers would tell "Card", " Card" and " card" apart.
+    evened = [" " + " ".join(text[:MOST_CHARACTERS].lower().split()) for text in texts]
+    ids, lengths = flattened(tokenizer.encode(evened))
     rows = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     adjacent = rows[1:] == rows[:-1]
     pairs = (ids[:-1][adjacent].astype(np.int64) + 1) * TOKENS + ids[1:][adjacent]
     terms, columns = np.unique(np.concatenate([ids, pairs]), return_inverse=True)
-    places = np.concatenate([rows, rows[1:][adjacent]]), columns
+    places = np.concatenate([rows, rows[1:][adjacent]]), columns.astype(np.int32)
     ones = np.ones(len(columns), np.float32)
     return TermCounts(terms, sparse.csr_array((ones, places), shape=(len(lengths), len(terms))))
 

@@ -112,7 +112,7 @@ class TextPreprocessor(Preprocessor):
             # One token past the limit is kept for now, to tell which texts were truncated.
             return [before + ids[: room + 1] + after for ids in self.tokenizer.encode(cut)]
 
-        ids, sizes = tokenize(texts_of(table), encode_some)
+        ids, sizes = _tokenize(texts_of(table), encode_some)
         if len(empty := np.flatnonzero(sizes == 0)):
             raise UnreadableRows(dict.fromkeys(empty.tolist(), "the text has no tokens"))
         truncated = sizes > self.max_tokens
@@ -137,7 +137,7 @@ def texts_of(table: pa.Table) -> list[str]:
     return texts
 
 
-def tokenize(
+def _tokenize(
     texts: Sequence[str], encode: Callable[[Sequence[str]], list[list[int]]]
 ) -> tuple[np.ndarray, np.ndarray]:
     """All the texts' ids end to end, and each text's length."""

@@ -41,7 +41,8 @@ def test_a_packed_batch_holds_each_text_in_order_with_both_its_ends(lengths):
         assert (lines.row == row).any(1).sum() == 1
 
 
-def test_bags_are_scikit_learns_tf_idf_of_the_training_rows(minilm):
+def test_bags_are_scikit_learns_tf_idf_of_the_training_rows(minilm, monkeypatch):
+    monkeypatch.setattr(bags, "TEXTS_PER_CALL", 7)
     texts = [*samples.texts(10)["text"].to_pylist(), "rose rose and unheard-of words"]
     counted = bags.count_terms(minilm, pa.table({"text": texts}))
     ours = bags.BagPreprocessor.fit(minilm, counted, np.arange(20)).weigh(counted).matrix.toarray()
