@@ -61,7 +61,7 @@ def decode(path: Path) -> str:
         path, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     match = min(fitting, key=lambda each: ENCODINGS.index(each.encoding), default=None)
-    if match is None or (match.encoding == "cp1252" and GARBLED.search(str(match))):
+    if match is None or (match.encoding == "cp1252" and _is_garbled(str(match))):
         valid = path.read_bytes().decode(errors="replace").partition("\ufffd")[0]
         raise InputError(
             f"{path} is not UTF-8, UTF-16 or Windows-1252 text: line "
@@ -73,6 +73,12 @@ def decode(path: Path) -> str:
         example = next(words)[:40]
         notice(f'{path} is not valid UTF-8, so it is read as Windows-1252, as in "{example}".')
     return str(match)
+
+
+def _is_garbled(text: str) -> bool:
+    """Western text fits the pattern too, but seldom."""
+    unusual = re.findall(r"[^\0-\x7f]+", text)
+    return sum(1 for run in unusual if GARBLED.search(run)) > len(unusual) / 4
 
 
 def read(path: Path, expected: Collection[str]) -> Examples:

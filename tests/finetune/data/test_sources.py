@@ -101,7 +101,7 @@ def test_text_that_windows_1252_would_garble_is_refused_with_its_line(tmp_path, 
         sources.read(tmp_path / "data.csv")
 
 
-@pytest.mark.parametrize("text", ["„Spaß“ süüüüß", "«\xa0Été\xa0» NÃO ÂGE", "¡¿Él?! þýða"])
+@pytest.mark.parametrize("text", ["„Spaß“ süüüüß", "«\xa0Été\xa0» NÃO ÂGE", "“IRMÃ” é não só lá"])
 def test_western_text_is_not_taken_for_garbled(tmp_path, text):
     table = read(tmp_path, f"text,label\n{text},a\n", encoding="cp1252").table
     assert table["text"].to_pylist() == [text]
