@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="?", help="without it, rows are generated")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=CONTESTS, metavar="CONTEST")
-    parser.add_argument("--seeds", type=int, default=1, help="how many runs Topwork gets")
+    parser.add_argument("--seeds", type=int, default=1, help="how many runs each side gets")
     parser.add_argument("--every", type=int, default=1, help="keep one row in this many")
     parser.add_argument("--keep", type=Path, help="a new folder for the data and Topwork's runs")
     arguments = parser.parse_args()
@@ -50,16 +50,17 @@ def _hold(name: str, contest: Contest, arguments: argparse.Namespace, scratch: P
         theirs += ["--model", prefix + backbone]
 
     print(name, flush=True)
-    runs = []
+    script, hide_bf16 = arguments.peers / contest.script, contest.hides_bf16
+    in_bf16 = Hardware.choose(arguments.device).precision == "bf16" and not hide_bf16
+    runs, peers = [], []
     for seed in map(str, range(arguments.seeds)):
         out = scratch / "runs" / f"{name}-{seed}"
-        runs.append(measure.topwork([*ours, "--seed", seed], out, hide_bf16=contest.hides_bf16))
-        _show(f"Topwork, seed {seed}, {runs[-1].method}", runs[-1])
-    has_bf16 = arguments.device == "cuda" or Hardware.choose("cpu").precision == "bf16"
-    script = arguments.peers / contest.script
-    peer = measure.peer(script, tuple(theirs), in_bf16=has_bf16, hide_bf16=contest.hides_bf16)
-    _show(peer.method, peer)
-    _conclude(contest, runs, peer)
+        runs.append(measure.topwork([*ours, "--seed", seed], out, hide_bf16=hide_bf16))
+        _show(f"Topwork, {runs[-1].method}", runs[-1])
+        seeded = (*theirs, "--seed", seed)
+        peers.append(measure.peer(script, seeded, in_bf16=in_bf16, hide_bf16=hide_bf16))
+        _show(peers[-1].method, peers[-1])
+    _conclude(contest, runs, peers)
 
 
 def _show(side: str, run: Measurement) -> None:
@@ -73,12 +74,18 @@ def _show(side: str, run: Measurement) -> None:
     )
 
 
-def _conclude(contest: Contest, runs: list[Measurement], peer: Measurement) -> None:
+def _conclude(contest: Contest, runs: list[Measurement], peers: list[Measurement]) -> None:
+    def means(field: str) -> tuple[float, ...]:
+        return tuple(mean(getattr(run, field) for run in side) for side in (runs, peers))
+
     if contest.measure == "whole process":
-        ratio = peer.seconds / mean(run.seconds for run in runs)
+        ours, theirs = means("seconds")
+        ratio = theirs / ours
     else:
-        ratio = mean(run.rows_per_second for run in runs) / peer.rows_per_second
-    gap = 100 * (mean(run.accuracy for run in runs) - peer.accuracy)
+        ours, theirs = means("rows_per_second")
+        ratio = ours / theirs
+    ours, theirs = means("accuracy")
+    gap = 100 * (ours - theirs)
     print(
         f"  {ratio:.2f} times as fast ({contest.measure}; the goal is {contest.goal:g}), "
         f"{gap:+.2f} points",

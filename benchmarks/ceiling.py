@@ -42,7 +42,7 @@ def product_rate(side: int, hardware: Hardware) -> float:
 
 
 def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
-    """The operations of matrix products and convolutions, over the time of whole steps."""
+    """The operations that PyTorch counts, which leave out fused attention, over whole steps."""
     data = labelled.prepare(path, recipe)
     features = Features(data.examples, data.roles, recipe, hardware)
     backbone, _, inputs = features.pretrained()

@@ -17,6 +17,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["top", "full"], default=["top", "full"])
     arguments = parser.parse_args()
     results = measure.results_in(arguments.run)
+    planned = topwork.plan(arguments.data, test=arguments.test, quiet=True, **results.recipe)
+    if planned.data.fingerprint != results.data.fingerprint:
+        parser.error("these are not the rows that the run was made from")
     for name in arguments.only:
         usual = results.scored[name]
         epochs = math.ceil(3 * usual.history["epochs"][-1]["number"])
@@ -25,8 +28,6 @@ def main() -> None:
             run = topwork.compare(
                 arguments.data, test=arguments.test, out=out, quiet=True, **options
             )
-        if run.results.data.fingerprint != results.data.fingerprint:
-            raise SystemExit("These are not the rows that the run was made from.")
         for each in usual, run.results.scored[name]:
             print(
                 f"{name}, {each.history['epochs'][-1]['number']:g} epochs: "

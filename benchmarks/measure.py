@@ -44,7 +44,7 @@ def peer(
     script: Path, arguments: tuple[str | Path, ...], *, in_bf16: bool, hide_bf16: bool
 ) -> Measurement:
     """Emulated bf16 would cripple a peer, so without the instructions it runs tuned, in fp32."""
-    launcher = [] if in_bf16 and not hide_bf16 else ["-c", IN_FP32]
+    launcher = [] if in_bf16 else ["-c", IN_FP32]
     seconds, peak, output = _run([*launcher, script, *arguments], hide_bf16)
     report = json.loads(output.splitlines()[-1])
     speed = report["train_rows_per_s"]
