@@ -21,7 +21,7 @@ from topwork.finetune.network import Network
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 
-ROWS_AT_ONCE = {"text": 16_384, "image": 1_024}
+ROWS_AT_ONCE = {"text": 16_384, "image": 512}
 
 
 class Outputs(NamedTuple):

@@ -40,11 +40,13 @@ class Backbone(nn.Module, ABC):
         return 1.0
 
     def rate_shares(self) -> dict[Tensor, float]:
-        """Each weight's share of the rate. What lies outside the blocks counts as below them."""
-        slowing, blocks = self.slowing, self.blocks
-        shares: dict[Tensor, float] = dict.fromkeys(self.parameters(), slowing ** len(blocks))
-        for depth, block in enumerate(reversed(blocks)):
-            shares |= dict.fromkeys(block.parameters(), slowing**depth)
+        """Each weight's share of the rate. One outside the blocks goes with the block before it."""
+        slowing, downwards = self.slowing, list(enumerate(reversed(self.blocks)))
+        depths = {weight: depth for depth, block in downwards for weight in block.parameters()}
+        depth, shares = len(downwards), dict[Tensor, float]()
+        for weight in self.parameters():
+            depth = depths.get(weight, depth)
+            shares[weight] = slowing**depth
         return shares
 
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:

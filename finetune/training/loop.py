@@ -45,7 +45,9 @@ def train(
         with stepper.averaged():
             outputs = outputs_of(network, lesson.inputs, lesson.split.validation, hardware)
             epochs.append(best.consider(number, outputs, loss, time.perf_counter() - started))
-        if schedule.is_enough(number, [epoch.validation_loss for epoch in epochs if epoch.number]):
+        if schedule.is_enough(
+            {each.number: each.validation_loss for each in epochs if each.number}
+        ):
             break
     best.restore()
     return History(schedule, epochs, best.epoch), best.outputs

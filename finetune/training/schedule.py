@@ -1,7 +1,7 @@
 """How long and how fast to train."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,8 +9,9 @@ from topwork.finetune.recipe import Recipe
 
 WARM_UP_STEPS = 30
 """Adam's first steps move every weight by the whole rate, which can wreck a solved head."""
-LEAST_GAIN = 0.05
-"""Training goes on while the last third of its checks took this share off the validation loss."""
+LEAST_GAIN = 1 / 8
+"""Training goes on while, at the pace of its last third, twice as much of it would take this
+share off the validation loss."""
 MOST_OVER_FEWEST_EPOCHS = 4
 
 
@@ -34,9 +35,11 @@ class Schedule:
         steps: int,
         epochs: tuple[int, int],
     ) -> Self:
-        """At least `steps` steps, if that is within the range of epochs. The user's choices win."""
+        """Stop no sooner than about `steps` steps, within these epochs. The user's choices win."""
         batch_size = min(recipe.batch_size or batch_size, rows)
-        fewest = min(max(round(steps / math.ceil(rows / batch_size)), epochs[0]), epochs[1])
+        batches = math.ceil(rows / batch_size)
+        to_warm_up = math.ceil(WARM_UP_STEPS / batches)
+        fewest = max(min(round(steps / batches), epochs[1]), epochs[0], to_warm_up)
         return cls(
             fewest_epochs=recipe.epochs or fewest,
             most_epochs=recipe.epochs or fewest * MOST_OVER_FEWEST_EPOCHS,
@@ -56,9 +59,11 @@ class Schedule:
     def rate_at(self, step: int) -> float:
         return self.learning_rate * min(1, (step + 1) / WARM_UP_STEPS)
 
-    def is_enough(self, epochs_done: float, losses: Sequence[float]) -> bool:
-        """Whether to stop, given the validation loss at each check since training began."""
-        if epochs_done < self.fewest_epochs or len(losses) < 2:
+    def is_enough(self, losses: Mapping[float, float]) -> bool:
+        """Whether to stop, given the validation loss at each number of epochs checked so far."""
+        *earlier, now = losses
+        if now < self.fewest_epochs or not earlier:
             return False
-        third = math.ceil(len(losses) / 3)
-        return min(losses[-third:]) > (1 - LEAST_GAIN) * min(losses[:-third])
+        then = min(earlier, key=lambda epochs: abs(epochs - now * 2 / 3))
+        lowest_then = min(losses[epochs] for epochs in earlier if epochs <= then)
+        return min(losses.values()) >= lowest_then * math.pow(1 - LEAST_GAIN, math.log2(now / then))

@@ -68,6 +68,15 @@ def test_cached_frozen_blocks_match_the_plain_pass(case):
     torch.testing.assert_close(resumed, plain, atol=1e-3, rtol=1e-3)
 
 
+def test_a_cpu_trains_with_no_pass_for_batch_norm(case):
+    backbone, inputs, plain = case
+    backbone = copy.deepcopy(backbone).requires_grad_()
+    with backbone.prepared_to_train(inputs, CPU), torch.profiler.profile() as profile:
+        embeddings = backbone(inputs.batch(ROWS))
+    assert not [event for event in profile.events() if "batch_norm" in event.name]
+    torch.testing.assert_close(embeddings, plain, atol=1e-3, rtol=1e-3)
+
+
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 16}
 TEXT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 OTHERS = {

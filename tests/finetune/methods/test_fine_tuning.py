@@ -51,10 +51,13 @@ def test_a_vision_transformers_lower_blocks_take_shorter_steps(train, tmp_path):
     run = train(samples.pictures(8), backbone=backbone, methods="full", **options)
     before = load_file(tmp_path / "backbone/model.safetensors")
     after = load_file(run.folder / "models/full/backbone/model.safetensors")
-    names = [f"encoder.layer.{number}.mlp.fc2.weight" for number in (2, 1, 0)]
+    blocks = [f"encoder.layer.{number}.mlp.fc2.weight" for number in (2, 1, 0)]
+    names = ["layernorm.weight", *blocks, "embeddings.position_embeddings"]
     # Adam's first step is as long as the rate, which starts at a thirtieth.
     steps = [(after[name] - before[name]).abs().max().item() for name in names]
-    assert steps == pytest.approx([0.001 / 32 ** (depth / 3) for depth in range(3)], rel=0.01)
+    assert steps == pytest.approx(
+        [0.001 / 32 ** (depth / 3) for depth in (0, 0, 1, 2, 3)], rel=0.01
+    )
 
 
 def arrow(label, rng):

@@ -35,25 +35,31 @@ def test_training_goes_on_while_the_validation_loss_falls(train):
 
 
 @pytest.mark.parametrize(
-    ("epochs_done", "losses", "is_enough"),
+    ("losses", "is_enough"),
     [
-        (1.5, [0.5, 0.6], False),
-        (2, [0.5, 0.4, 0.35], False),
-        (2, [0.5, 0.4, 0.399], True),
-        (2, [0.3, 0.5, 0.4], True),
-        (6, [0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.31], False),
+        ({1: 0.5, 1.5: 0.6}, False),
+        ({epochs: 0.8 ** np.log2(epochs) for epochs in (1, 1.5, 2, 2.5)}, False),
+        ({epochs: 0.9 ** np.log2(epochs) for epochs in (1, 1.5, 2, 2.5)}, True),
+        ({1: 0.3, 1.5: 0.5, 2: 0.4}, True),
+        ({1: 0.9, 2: 0.7, 3: 0.6, 4: 0.5, 5: 0.4, 6: 0.45}, False),
     ],
-    ids=["too soon", "falling", "level", "past its best", "one bad check of many"],
+    ids=["too soon", "a fifth a doubling", "a tenth", "past its best", "one bad check of many"],
 )
-def test_the_schedule_follows_the_curve(epochs_done, losses, is_enough):
-    assert Schedule(2, 8, 1, 1.0).is_enough(epochs_done, losses) == is_enough
+def test_the_schedule_follows_the_curve(losses, is_enough):
+    assert Schedule(2, 8, 1, 1.0).is_enough(losses) == is_enough
+
+
+def test_a_tiny_set_is_not_stopped_while_it_warms_up():
+    usual = {"batch_size": 8, "learning_rate": 1.0, "steps": 200, "epochs": (2, 6)}
+    planned = Schedule.planned(Recipe(), rows=7, **usual)
+    assert planned.rate_at(planned.fewest_epochs - 1) == 1
 
 
 def test_a_check_halfway_through_an_epoch_changes_nothing_after_it(train, monkeypatch):
-    monkeypatch.setattr(fine_tuning, "FEWEST_EPOCHS", (2, 2))
+    monkeypatch.setattr(fine_tuning, "FEWEST_STEPS", 1)
 
     def losses(**options):
-        run = train(samples.noisy(samples.texts(), 0.3), methods="full", **options)
+        run = train(samples.noisy(samples.texts(), 0.3), methods="full", batch_size=2, **options)
         return {
             e["number"]: e["validation_loss"] for e in run.results.scored["full"].history["epochs"]
         }
