@@ -35,7 +35,7 @@ def write_texts(folder: Path, training_rows: int) -> Path:
     return folder
 
 
-def write_photos(folder: Path, training_rows: int) -> Path:
+def write_photos(folder: Path, training_rows: int, size: tuple[int, int] = (500, 375)) -> Path:
     rng = np.random.default_rng(0)
     for part, count in ("train", training_rows), ("test", training_rows // 10):
         for number in range(count):
@@ -43,7 +43,7 @@ def write_photos(folder: Path, training_rows: int) -> Path:
             coarse[..., number % 3] += 60
             path = folder / part / f"class {number % 3}" / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(coarse).resize((500, 375)).save(path, quality=90)
+            Image.fromarray(coarse).resize(size).save(path, quality=90)
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks import converted, generated, measure
@@ -9,7 +10,7 @@ from topwork.service.comparison.results import Results
 
 KINDS = {
     "texts": (generated.write_texts, 100_000, "slim-minilm"),
-    "photos": (generated.write_photos, 20_000, "slim-dinov2"),
+    "photos": (partial(generated.write_photos, size=(200, 150)), 20_000, "slim-dinov2"),
 }
 
 
