@@ -1,4 +1,4 @@
-"""Ignore the input and predict the class frequencies: the floor under every other method."""
+"""Ignore the input, and predict the class frequencies or the mean: the floor under the rest."""
 
 import torch
 from torch import Tensor
@@ -30,8 +30,7 @@ def build(task: Task, settings: Settings) -> Head:
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     preprocessor, inputs = features.raw(split)
-    targets = features.lesson(inputs, split, task).train_targets
     head = Constant(task.width)
-    head.output = task.outputs_for(task.as_vectors(targets).mean(0))
+    head.output = features.lesson(inputs, split, task).constant_output()
     outputs = head.output.expand(len(split.validation), -1)
     return Fitted(preprocessor, Network(None, head), outputs, needs_calibration=False)

@@ -13,22 +13,25 @@ from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted, Search
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task
+from topwork.finetune.tasks import Task, Truth
 
 NEIGHBOURS = (1, 3, 5, 10, 20, 30, 50, 100)
 DISTANCES = ("cosine", "euclidean")
 MOST_NUMBERS_AT_ONCE = 2**22
+TYPES = (torch.int64, torch.bool, torch.float32)
 
 
 class Neighbours(Head):
     """Holds the training rows' features and targets."""
 
     targets: Tensor
+    weights: Tensor
 
-    def __init__(self, task: Task, rows: Matrix, targets: Tensor, k: int, distance: str) -> None:
+    def __init__(self, task: Task, rows: Matrix, truth: Truth, k: int, distance: str) -> None:
         super().__init__()
         self.task, self.k, self.distance, self.width = task, k, distance, rows.shape[1]
-        self.register_buffer("targets", targets)
+        self.register_buffer("targets", truth.targets)
+        self.register_buffer("weights", truth.weights)
         parts = {"values": rows} if isinstance(rows, Tensor) else rows._asdict()
         for name in "columns", "values", "offsets":
             self.register_buffer(name, parts.get(name))
@@ -39,6 +42,7 @@ class Neighbours(Head):
             "k": self.k,
             "distance": self.distance,
             "shape": [len(self.targets), self.width],
+            "targets": {"shape": list(self.targets.shape), "type": TYPES.index(self.targets.dtype)},
             "nonzeros": None if self.columns is None else len(self.get_buffer("values")),
         }
 
@@ -78,7 +82,7 @@ class Neighbours(Head):
 
     def vote(self, distances: Tensor, places: Tensor) -> Tensor:
         """Nearer rows count for more."""
-        weights = 1 / (distances + 1e-3)
+        weights = self.weights[places] / (distances + 1e-3)
         weights /= weights.sum(1, keepdim=True)
         means = weights.new_zeros(len(weights), self.task.width)
         for weight, place in zip(weights.T, places.T, strict=True):
@@ -94,14 +98,17 @@ def build(task: Task, settings: Settings) -> Head:
     else:
         columns, offsets = torch.empty(nonzeros).long(), torch.empty(count + 1).long()
         rows = Sparse(columns, torch.empty(nonzeros), offsets, width)
-    return Neighbours(task, rows, torch.empty(count).long(), settings["k"], settings["distance"])
+    targets = torch.empty(settings["targets"]["shape"], dtype=TYPES[settings["targets"]["type"]])
+    return Neighbours(
+        task, rows, Truth(targets, torch.empty(count)), settings["k"], settings["distance"]
+    )
 
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     preprocessor, inputs = features.raw(split)
     lesson = features.lesson(inputs, split, task)
     train, validation = lesson.matrices(features.hardware)
-    head = Neighbours(task, train, lesson.train_targets, 1, DISTANCES[0])
+    head = Neighbours(task, train, lesson.training, 1, DISTANCES[0])
     head.to(features.hardware.device)
     options = [k for k in NEIGHBOURS if k <= len(split.train)]
     search = Search()

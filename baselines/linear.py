@@ -1,4 +1,4 @@
-"""Logistic regression on the raw features."""
+"""Logistic or ridge regression on the raw features."""
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features

@@ -52,6 +52,9 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     head = Perceptron(sample.shape[1], recipe.mlp_widths, task.width)
     head.first.scaler.fit(sample, per_column=False)
     nn.init.normal_(head.first.weight, std=FIRST_WEIGHTS_SPREAD)
+    lesson = features.lesson(inputs, split, task)
+    # Rare labels would otherwise spend the first epochs learning how rare they are.
+    head.get_parameter(f"rest.{len(head.rest) - 1}.bias").detach().copy_(lesson.constant_output())
     network = Network(None, head).to(features.hardware.device)
     batch_size = min(max(rows // 32, BATCH_SIZES[0]), BATCH_SIZES[1])
     schedule = Schedule.planned(
@@ -62,6 +65,5 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
         steps=FEWEST_STEPS,
         epochs=FEWEST_EPOCHS,
     )
-    lesson = features.lesson(inputs, split, task)
     history, outputs = train(network, lesson, schedule, recipe, features.hardware)
     return Fitted(preprocessor, network, outputs, history=history)

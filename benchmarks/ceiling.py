@@ -45,21 +45,22 @@ def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
     """The operations that PyTorch counts, which leave out fused attention, over whole steps."""
     data = labelled.prepare(path, recipe)
     features = Features(data.examples, data.roles, recipe, hardware)
-    backbone, _, inputs = features.pretrained()
-    head = LinearHead(backbone(inputs.batch(np.arange(1))).shape[1], data.task.width)
+    encoders, _, inputs = features.pretrained(data.split)
+    ((modality, backbone),) = encoders.backbones.items()
+    head = LinearHead(encoders(inputs.batch(np.arange(1))).shape[1], data.task.width)
     torch.nn.init.normal_(head.weight, std=0.01)
-    network = Network(backbone, head).requires_grad_()
-    schedule = plan(backbone, inputs, data.split, recipe)
-    targets = features.lesson(inputs, data.split, data.task).targets
+    network = Network(encoders, head).requires_grad_()
+    schedule = plan(max(backbone.rates().values()), inputs, data.split, recipe)
+    truth = data.task.truth(data.examples)
     batches = shuffled(inputs, data.split.train, schedule.batch_size, np.random.default_rng(0))
 
     def take(steps: int) -> None:
         noise = Noise(np.random.default_rng(0), augment=False)
         for rows in batches[:steps]:
-            stepper.step(inputs.batch(rows, noise), targets[rows])
+            stepper.step(inputs.batch(rows, noise), truth.take(rows))
 
-    with backbone.prepared_to_train(inputs, hardware):
-        stepper = Stepper(network, data.task, schedule, recipe, hardware)
+    with backbone.prepared_to_train(inputs.parts[modality], hardware):
+        stepper = Stepper(network, data.task, schedule, recipe, hardware, {})
         take(WARM_UP_STEPS)
         started = time.perf_counter()
         take(TIMED_STEPS)

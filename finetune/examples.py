@@ -4,14 +4,18 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.errors import InputError, listed, quoted, suggestion
+from topwork.finetune.recipe import DateOrder, Decimal
 
-Modality = Literal["text", "image"]
+Kind = Literal["text", "image", "number", "category", "date"]
+Modality = Literal["text", "image", "table"]
+"""Columns of one modality are encoded together. Numbers, categories and dates are the table."""
 Rows = np.ndarray
 """Row indices."""
 
@@ -23,31 +27,56 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Notation:
+    """How the training file wrote numbers and dates, for files that do not show it themselves."""
+
+    separator: str | None = None
+    decimal: Decimal | None = None
+    date_order: DateOrder | None = None
+
+
+@dataclass(frozen=True)
 class Roles:
     """What each column is for."""
 
-    modality: Modality
-    inputs: tuple[str, ...]
-    label: str
+    inputs: Mapping[str, Kind]
+    labels: tuple[str, ...]
+    notation: Notation = Notation()
+    weight: str | None = None
     group: str | None = None
+    time: str | None = None
     unused: Mapping[str, str] = field(default_factory=dict)
     """The other columns, each with the reason."""
 
+    @property
+    def modalities(self) -> dict[Modality, list[str]]:
+        """The input columns of each modality that has any."""
+        found: dict[Modality, list[str]] = {}
+        for name, kind in self.inputs.items():
+            found.setdefault(kind if kind in ("text", "image") else "table", []).append(name)
+        return found
+
     def described(self) -> dict[str, str]:
-        roles = dict.fromkeys(self.inputs, str(self.modality)) | {self.label: "label"}
-        if self.group:
-            roles.setdefault(self.group, "group")
+        roles: dict[str, str] = {**self.inputs, **dict.fromkeys(self.labels, "label")}
+        for role, name in ("weight", self.weight), ("group", self.group), ("time", self.time):
+            if name:
+                roles[name] = f"{roles[name]}, {role}" if name in roles else role
         return roles | {name: f"not used: {reason}" for name, reason in self.unused.items()}
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Rows, and where each came from."""
+    """Rows, and what is known of each beside its cells."""
 
     name: str
     table: pa.Table
-    origins: pa.Table
-    """For each row: its `source`, its `place` there, and the `part` that the user put it in."""
+    facts: pa.Table
+    """Each row's `source`, its `place` there and the `part` that the user put it in. Rows that
+    are ready to learn from also have a `label`, a `weight`, and keys to the `content` of their
+    text and image and to their `side` columns."""
+    path: Path | None = None
+    """The table's file, from beside which its image paths start."""
+    separator: str | None = None
 
     @classmethod
     def of(
@@ -58,41 +87,51 @@ class Examples:
         parts: Sequence[str | None] | None = None,
     ) -> Self:
         count = table.num_rows
-        origins = {
+        facts = {
             "source": pa.repeat(name, count),
             "place": pa.array(places or [f"row {row + 1}" for row in range(count)], pa.string()),
             "part": pa.array(parts, pa.string()) if parts else pa.nulls(count, pa.string()),
         }
-        return cls(name, table, pa.table(origins))
+        return cls(name, table, pa.table(facts))
 
     @classmethod
     def joined(cls, several: Sequence[Self]) -> Self:
         tables = pa.concat_tables([each.table for each in several], promote_options="permissive")
-        return cls(several[0].name, tables, pa.concat_tables(each.origins for each in several))
+        facts = pa.concat_tables(each.facts for each in several)
+        return replace(several[0], table=tables, facts=facts)
 
     def __len__(self) -> int:
-        return self.origins.num_rows
+        return self.facts.num_rows
 
     @property
     def parts(self) -> np.ndarray:
-        return np.array(self.origins["part"].fill_null("").to_pylist(), dtype=object)
+        return np.asarray(self.facts["part"].fill_null("").to_numpy())
+
+    @property
+    def is_held_out(self) -> np.ndarray:
+        """Which rows the user gave for validation or test."""
+        parts = self.parts
+        return np.asarray((parts == "validation") | (parts == "test"))
 
     @property
     def is_folder(self) -> bool:
         """Whether these are images from folders, whose columns the user did not name."""
         return bool(self.table.column_names == ["path", "image", "label"]) and (
-            self.table["path"].equals(self.origins["place"])
+            self.table["path"].equals(self.facts["place"])
         )
 
-    def values(self, column: str) -> np.ndarray:
-        return np.array(self.table[column].to_pylist(), dtype=object)
+    def fact(self, name: str) -> np.ndarray:
+        return np.asarray(self.facts[name].to_numpy())
+
+    def with_facts(self, **facts: object) -> Self:
+        known = dict(zip(self.facts.column_names, self.facts.columns, strict=True))
+        return replace(self, facts=pa.table(known | facts))
 
     def take(self, rows: Rows) -> Self:
-        return replace(self, table=self.table.take(rows), origins=self.origins.take(rows))
+        return replace(self, table=self.table.take(rows), facts=self.facts.take(rows))
 
     def as_part(self, part: str) -> Self:
-        parts = pa.repeat(part, len(self))
-        return replace(self, origins=self.origins.drop_columns("part").append_column("part", parts))
+        return self.with_facts(part=pa.repeat(part, len(self)))
 
     def find(self, column: str) -> str | None:
         """The heading that the user means: as typed, or else apart from case and spaces."""
@@ -116,11 +155,20 @@ class Examples:
 
     def where(self, rows: Sequence[int] | Rows) -> str:
         """Name some rows for a message: "lines 7, 19, 40"."""
-        places: list[str] = self.origins["place"].take(np.asarray(rows)).to_pylist()
+        facts = self.facts.take(np.asarray(rows))
+        places: list[str] = facts["place"].to_pylist()
+        if (sources := facts["source"].to_pylist()) != [self.name] * len(places):
+            return listed(map(" of ".join, zip(places, sources, strict=True)), 3)
         for unit in ("line", "row"):
             if len(places) > 1 and all(re.fullmatch(rf"{unit} \d+", place) for place in places):
                 return f"{unit}s {listed(place.split()[1] for place in places)}"
         return listed(places)
+
+    def cite(self, column: str, row: int) -> str:
+        """Name a cell for a message."""
+        value = self.table[column][int(row)].as_py()
+        shown = "empty" if value in (None, "") else f'"{str(value)[:40]}"'
+        return f'"{column}" is {shown} in {self.name} ({self.where([row])})'
 
 
 def folded(text: str) -> str:

@@ -1,33 +1,37 @@
 """The work that methods share, done once in a run."""
 
-import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
 
 from topwork.finetune import backbones, hub
 from topwork.finetune.backbones import text, vision
 from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.backbones.frozen import FrozenOutputs
+from topwork.finetune.cache import Cache
 from topwork.finetune.encoding import pixels
-from topwork.finetune.encoding.bags import BagPreprocessor, count_terms
+from topwork.finetune.encoding.bags import BagPreprocessor, count_terms, dense
 from topwork.finetune.encoding.inputs import Inputs, Preprocessor, Vectors, moved
+from topwork.finetune.encoding.lines import Tokens
+from topwork.finetune.encoding.rows import Apart, RowPreprocessor, Stacked, balanced
+from topwork.finetune.encoding.tables import TablePreprocessor
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer, TiktokenTokenizer, Tokenizer
-from topwork.finetune.encoding.tokens import Tokens
+from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples, Roles, Split
+from topwork.finetune.examples import Examples, Modality, Roles, Split
 from topwork.finetune.hardware import Hardware
+from topwork.finetune.network import Encoders
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
-
-T = TypeVar("T")
 
 
 class Encoded(NamedTuple):
@@ -36,57 +40,92 @@ class Encoded(NamedTuple):
 
 
 class Pretrained(NamedTuple):
-    backbone: Backbone
-    preprocessor: Preprocessor
-    inputs: Inputs
-
-
-@dataclass
-class Clock:
-    seconds: float = 0.0
+    encoders: Encoders
+    """Methods copy them before they change them."""
+    preprocessor: RowPreprocessor
+    inputs: Apart
 
 
 class Features:
+    """Where a method asks for rows `joined`, the two texts of a pair are read together."""
+
     def __init__(
         self, examples: Examples, roles: Roles, recipe: Recipe, hardware: Hardware
     ) -> None:
-        self.hardware = hardware
-        self.backbone_name = recipe.backbone or backbones.DEFAULTS[roles.modality]
-        self._examples, self._roles, self._recipe = examples, roles, recipe
-        self._table = examples.table.select(roles.inputs)
-        self._results: dict[Hashable, Any] = {}
-        self._seconds: dict[Hashable, float] = {}
-        self._used: set[Hashable] = set()
-        self._frozen: FrozenOutputs | None = None
-
-    @contextmanager
-    def timing(self) -> Iterator[Clock]:
-        """Time a method as if it ran alone: its own work, and what it reuses of others'."""
-        clock, earlier, started = Clock(), set(self._results), time.perf_counter()
-        self._used.clear()
-        yield clock
-        reused = sum(self._seconds[key] for key in self._used & earlier)
-        clock.seconds = time.perf_counter() - started + reused
-
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Callers fetch what `compute` needs beforehand, so that no time is counted twice."""
-        if key not in self._results:
-            started = time.perf_counter()
-            self._results[key] = compute()
-            self._seconds[key] = time.perf_counter() - started
-        self._used.add(key)
-        result: T = self._results[key]
-        return result
+        self.hardware, self.cache = hardware, Cache()
+        self.backbone_names = backbones.names_for(roles.modalities, recipe)
+        self.has_pairs = len(roles.modalities.get("text", [])) == 2
+        self._examples, self._columns, self._recipe = examples, roles.modalities, recipe
+        self._frozen: dict[Modality, FrozenOutputs] = {}
 
     def lesson(self, inputs: Inputs, split: Split, task: Task) -> Lesson:
-        return Lesson(inputs, task.encode(self._examples.values(self._roles.label)), split, task)
+        truth = self.cache.once("truth", lambda: task.truth(self._examples))
+        return Lesson(inputs, truth, split, task)
 
-    def raw(self, split: Split) -> Encoded:
-        """The rows as the baselines see them, with no pretrained weights."""
-        if self._roles.modality == "image":
-            return self.once("grids", self._grids)
+    def raw(self, split: Split, only: Iterable[Modality] | None = None) -> Encoded:
+        """The rows as the baselines see them: one matrix, from no pretrained weights."""
+        encoders = {"text": self._bags, "image": self._grids, "table": self._table}
+        parts = {modality: encoders[modality](split) for modality in only or self._columns}
+        preprocessors, inputs = _unzipped(parts)
+        scaling = balanced(inputs, split.train)
+        preprocessor = RowPreprocessor(preprocessors, self._columns, scaling)
+        return Encoded(preprocessor, Stacked(inputs, scaling))
+
+    def pretrained(self, split: Split, *, joined: bool = False) -> Pretrained:
+        """The backbones, and the rows as they read them."""
+        parts = {
+            modality: self._table(split) if modality == "table" else self._read(modality, joined)
+            for modality in self._columns
+        }
+        preprocessors, inputs = _unzipped(parts)
+        encoders = Encoders({name: self._backbone(name)[0] for name in self.backbone_names})
+        return Pretrained(encoders, RowPreprocessor(preprocessors, self._columns), Apart(inputs))
+
+    def embeddings(self, split: Split, *, joined: bool = False) -> Vectors:
+        """What the frozen encoders make of every row."""
+        parts = [
+            dense(self._table(split).inputs.batch(np.arange(len(self._examples))))
+            if modality == "table"
+            else self._embedded(modality, joined)
+            for modality in self._columns
+        ]
+        return Vectors(torch.cat(parts, dim=1) if parts[1:] else parts[0])
+
+    def take_frozen_outputs(self) -> dict[Modality, FrozenOutputs]:
+        """Hand over the largest caches, so that they are freed before the largest training."""
+        for modality in self.backbone_names:
+            self._embedded(modality, joined=True)
+        caches, self._frozen = self._frozen, {}
+        return caches
+
+    def top_blocks(self, modality: Modality) -> int:
+        """How many of a backbone's blocks top trains."""
+        blocks, name = len(self._backbone(modality)[0].blocks), self.backbone_names[modality]
+        if (trained := self._recipe.top_blocks or max(1, blocks // 3)) > blocks:
+            raise InputError(f'"{name}" has only {counted(blocks, "block")}. Lower --top-blocks.')
+        return trained
+
+    def _cells(self, modality: Modality) -> pa.Table:
+        return self._examples.table.select(self._columns[modality])
+
+    def _table(self, split: Split) -> Encoded:
+        def encode() -> Encoded:
+            preprocessor = TablePreprocessor.fit(self._cells("table").take(split.train))
+            return Encoded(preprocessor, preprocessor.encode(self._cells("table"), self.hardware))
+
+        return self.cache.once(("table", split.train.tobytes()), encode)
+
+    def _grids(self, split: Split) -> Encoded:
+        def decode() -> Encoded:
+            cells = self._cells("image")
+            grid = pixels.GridPreprocessor(min(pixels.typical_side(cells), pixels.LARGEST_GRID))
+            return Encoded(grid, grid.encode(cells, self.hardware))
+
+        return self.cache.once("grids", decode)
+
+    def _bags(self, split: Split) -> Encoded:
         tokenizer = self._baseline_tokenizer()
-        terms = self.once("terms", lambda: count_terms(tokenizer, self._table))
+        terms = self.cache.once("terms", lambda: count_terms(tokenizer, self._cells("text")))
 
         def weigh() -> Encoded:
             preprocessor = BagPreprocessor.fit(tokenizer, terms, split.train)
@@ -94,92 +133,91 @@ class Features:
                 raise InputError("The training texts hold no tokens. Check the --input column.")
             return Encoded(preprocessor, preprocessor.weigh(terms))
 
-        return self.once(("bags", split.train.tobytes()), weigh)
+        return self.cache.once(("bags", split.train.tobytes()), weigh)
 
-    def pretrained(self) -> Pretrained:
-        """The backbone, which methods copy before they change it, and the rows as it reads them."""
-        backbone, preprocessor = self._loaded("backbone", self._load_backbone)
+    def _read(self, modality: Modality, joined: bool) -> Encoded:
+        backbone, preprocessor = self._backbone(modality)
+        is_tuned = self._is_as_tuned(modality, joined)
+        if isinstance(preprocessor, TextPreprocessor):
+            preprocessor = replace(preprocessor, joins_pairs=joined and self.has_pairs)
 
-        def encode() -> Pretrained:
-            inputs = preprocessor.encode(self._table, self.hardware)
+        def encode() -> Encoded:
+            inputs = preprocessor.encode(self._cells(modality), self.hardware)
             self._report_truncation(inputs)
-            with backbones.explaining_faults(self.backbone_name, self._roles.modality):
+            with backbones.explaining_faults(self.backbone_names[modality], modality):
                 backbone(moved(inputs.batch(np.arange(1)), self.hardware.device))
-                return Pretrained(backbone, preprocessor, backbone.adapted(inputs, self.hardware))
+                inputs = backbone.adapted(inputs, self.hardware) if is_tuned else inputs
+            return Encoded(preprocessor, inputs)
 
-        return self.once("inputs", encode)
+        return self.cache.once(("inputs", modality, is_tuned), encode)
 
-    def embeddings(self) -> Vectors:
+    def _embedded(self, modality: Modality, joined: bool) -> Tensor:
         """The same pass records the frozen blocks' output, if top is to run."""
-        backbone, _, inputs = self.pretrained()
+        backbone, inputs = self._backbone(modality)[0], self._read(modality, joined).inputs
+        is_tuned = self._is_as_tuned(modality, joined)
 
-        def embed() -> Vectors:
-            if "top" in self._recipe.methods:
-                frozen = self.frozen_blocks()
-                self._frozen = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
-            with self._frozen.recording() if self._frozen else nullcontext():
-                rows = np.arange(len(self._table))
-                return Vectors(outputs_of(backbone, inputs, rows, self.hardware, "embedding"))
+        def embed() -> Tensor:
+            cache = None
+            if is_tuned and "top" in self._recipe.methods:
+                frozen = len(backbone.blocks) - self.top_blocks(modality)
+                if cache := FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware):
+                    self._frozen[modality] = cache
+            with cache.recording() if cache else nullcontext():
+                rows = np.arange(len(self._examples))
+                return outputs_of(backbone, inputs, rows, self.hardware, "embedding")
 
-        return self.once("embeddings", embed)
+        return self.cache.once(("embeddings", modality, is_tuned), embed)
 
-    def take_frozen_outputs(self) -> FrozenOutputs | None:
-        """Hand over the largest cache, so that it is freed before the largest training starts."""
-        self.embeddings()
-        cache, self._frozen = self._frozen, None
-        return cache
-
-    def frozen_blocks(self) -> int:
-        """How many blocks top leaves as they are."""
-        blocks = len(self.pretrained().backbone.blocks)
-        trained = self._recipe.top_blocks or max(1, blocks // 3)
-        if trained > blocks:
-            raise InputError(
-                f'"{self.backbone_name}" has only {counted(blocks, "block")}. Lower --top-blocks.'
-            )
-        return blocks - trained
-
-    def _loaded(self, key: str, load: Callable[[], T]) -> T:
-        """Like `once`, but downloads and imports are no method's training time."""
-        result = self.once(key, load)
-        self._seconds[key] = 0.0
-        return result
-
-    def _grids(self) -> Encoded:
-        grid = pixels.GridPreprocessor(min(pixels.typical_side(self._table), pixels.LARGEST_GRID))
-        return Encoded(grid, grid.encode(self._table, self.hardware))
+    def _is_as_tuned(self, modality: Modality, joined: bool) -> bool:
+        """Whether these are the inputs of top and full. Only pairs have others."""
+        return joined or modality != "text" or not self.has_pairs
 
     def _baseline_tokenizer(self) -> Tokenizer:
         if name := self._recipe.tokenizer:
-            return self._loaded("tiktoken", lambda: TiktokenTokenizer.named(name))
+            return self.cache.loaded("tiktoken", lambda: TiktokenTokenizer.named(name))
         return self._backbone_tokenizer()
 
     def _backbone_tokenizer(self) -> BackboneTokenizer:
-        name = self.backbone_name
-        return self._loaded(
+        name = self.backbone_names["text"]
+        return self.cache.loaded(
             "tokenizer", lambda: BackboneTokenizer.of_backbone(hub.fetch(name, weights=False), name)
         )
 
-    def _load_backbone(self) -> tuple[Backbone, Preprocessor]:
-        name, recipe = self.backbone_name, self._recipe
+    def _backbone(self, modality: Modality) -> tuple[Backbone, Preprocessor]:
+        return self.cache.loaded(("backbone", modality), lambda: self._load_backbone(modality))
+
+    def _load_backbone(self, modality: Modality) -> tuple[Backbone, Preprocessor]:
+        name, recipe = self.backbone_names[modality], self._recipe
         loaded: tuple[Backbone, Preprocessor]
-        with backbones.explaining_faults(name, self._roles.modality):
-            if self._roles.modality == "text":
-                tokenizer = self._backbone_tokenizer()
-                loaded = text.load_pretrained(self._folder(), name, tokenizer, recipe.max_tokens)
+        with backbones.explaining_faults(name, modality):
+            if modality == "text":
+                tokenizer, folder = self._backbone_tokenizer(), hub.fetch(name, weights=True)
+                loaded = text.load_pretrained(
+                    folder, name, tokenizer, recipe.max_tokens, recipe.windows
+                )
             else:
-                side = pixels.typical_side(self._table)
-                loaded = vision.load_pretrained(self._folder(), name, side, recipe.image_size)
+                side, folder = (
+                    pixels.typical_side(self._cells("image")),
+                    hub.fetch(name, weights=True),
+                )
+                loaded = vision.load_pretrained(folder, name, side, recipe.image_size)
         loaded[0].requires_grad_(False).to(self.hardware.device)
         return loaded
 
-    def _folder(self) -> Path:
-        return hub.fetch(self.backbone_name, weights=True)
-
     def _report_truncation(self, inputs: Inputs) -> None:
         if isinstance(inputs, Tokens) and len(rows := np.flatnonzero(inputs.truncated)):
-            notice(
-                f"Truncated {counted(len(rows), 'training or validation text')} to "
-                f"{inputs.sizes.max()} tokens for the pretrained methods "
-                f"({self._examples.where(rows)}). --max-tokens sets the limit."
+            texts = counted(
+                len(rows), "training or validation " + ("pair" if inputs.is_joint else "text")
             )
+            notice(
+                f"Truncated {texts} of {len(inputs.sizes):,} for the pretrained methods "
+                f"({self._examples.where(rows)}). To read more, raise --max-tokens, or pool over "
+                f"several windows with --windows {4 * self._recipe.windows}."
+            )
+
+
+def _unzipped(
+    parts: Mapping[Modality, Encoded],
+) -> tuple[dict[Modality, Preprocessor], dict[Modality, Inputs]]:
+    preprocessors = {modality: part.preprocessor for modality, part in parts.items()}
+    return preprocessors, {modality: part.inputs for modality, part in parts.items()}

@@ -28,9 +28,9 @@ class Search:
 
     def add(self, choice: Choice, judgement: Judgement) -> bool:
         """Record a trial, and choose it if it is the best so far. Return whether it is."""
-        self.trials.append(Trial(choice, *judgement))
+        self.trials.append(Trial(choice, judgement.score, judgement.loss))
         best = self.trials[self.chosen]
-        if judgement.rank > Judgement(best.score, best.loss).rank:
+        if judgement.rank > Judgement(best.score, best.loss, judgement.metric).rank:
             self.chosen = len(self.trials) - 1
         return self.chosen == len(self.trials) - 1
 

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from topwork.finetune.data import images, roles, sources
-from topwork.finetune.data.cells import column_of
+from topwork.finetune.data import columns, in_memory, sources
+from topwork.finetune.data.cells import mask_of
 from topwork.finetune.encoding.inputs import Preprocessor, UnreadableRows
 from topwork.finetune.errors import Diverged, InputError, counted, quoted
 from topwork.finetune.examples import Examples, Roles, Rows
@@ -21,7 +20,7 @@ from topwork.finetune.network import Network
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 
-ROWS_AT_ONCE = {"text": 16_384, "image": 512}
+ROWS_AT_ONCE, IMAGES_AT_ONCE = 16_384, 512
 
 
 class Outputs(NamedTuple):
@@ -40,44 +39,44 @@ class Model:
     hardware: Hardware
 
     def __repr__(self) -> str:
-        return f"<Model {self.method}: {quoted(self.roles.inputs)} -> {quoted(self.classes, 4)}>"
+        return (
+            f"<Model {self.method}: {quoted(self.roles.inputs, 4)} -> {quoted(self.task.names, 4)}>"
+        )
 
     @property
     def classes(self) -> list[str]:
-        return list(self.task.classes)
+        """Empty for a model of quantities."""
+        return self.task.classes
 
     def predict(self, data: object) -> np.ndarray:
-        """The label of each text, image or row. One that cannot be read gets None."""
-        predictions = self._warned(self.predict_table(data))["prediction"]
-        return np.array(predictions.to_pylist(), dtype=object)
+        """Each row's label, list of labels or value. One that cannot be read gets None or NaN."""
+        return self.task.predictions(self._warned(self.predict_table(data)))
 
     def predict_proba(self, data: object) -> np.ndarray:
         """Probabilities in the order of `classes`. A row that cannot be read gets NaN."""
+        if not self.classes:
+            raise InputError("This model has no classes. Use predict, or predict_table.")
         table = self._warned(self.predict_table(data, probabilities=True))
         return np.column_stack([table[f"p_{name}"].to_numpy() for name in self.classes])
 
     def predict_table(self, data: object, *, probabilities: bool = False) -> pa.Table:
-        """A row of `prediction`, `confidence` and `error` for each row of the data."""
+        """For each row: the `prediction`, its `confidence` or interval, and any `error`."""
         return self.tabulate(self.outputs(self.examples_of(data)), probabilities=probabilities)
 
     def outputs(self, examples: Examples) -> Outputs:
-        table = roles.select_inputs(examples, self.roles)
-        outputs = Outputs(torch.zeros(len(table), self.task.width), {})
-        step = ROWS_AT_ONCE[self.roles.modality]
-        for start in range(0, len(table), step):
-            self._fill(outputs, table, np.arange(start, min(start + step, len(table))))
+        selection = columns.select(examples, self.roles)
+        outputs = Outputs(torch.zeros(len(examples), self.task.width), selection.faults(self.roles))
+        readable = np.delete(np.arange(len(examples)), list(outputs.errors))
+        step = IMAGES_AT_ONCE if "image" in self.roles.modalities else ROWS_AT_ONCE
+        for start in range(0, len(readable), step):
+            self._fill(outputs, selection.table, readable[start : start + step])
         return outputs
 
     def tabulate(self, outputs: Outputs, *, probabilities: bool) -> pa.Table:
-        errors = [outputs.errors.get(row) for row in range(len(outputs.values))]
-        failed = np.array([error is not None for error in errors], bool)
-        columns = {
-            name: pa.array(values, pa.string() if values.dtype == object else None, mask=failed)
-            for name, values in self.task.decode(
-                outputs.values, probabilities=probabilities
-            ).items()
-        }
-        return pa.table(columns | {"error": pa.array(errors, pa.string())})
+        errors = pa.array(map(outputs.errors.get, range(len(outputs.values))), pa.string())
+        decoded = pa.table(self.task.decode(outputs.values, probabilities=probabilities))
+        rows = pa.array(np.arange(len(errors)), mask=mask_of(errors.is_valid()))
+        return decoded.take(rows).append_column("error", errors)
 
     def _fill(self, outputs: Outputs, table: pa.Table, rows: Rows) -> None:
         try:
@@ -98,30 +97,9 @@ class Model:
 
     def examples_of(self, data: object) -> Examples:
         """Read a table, a path, or a plain list of this model's inputs."""
-        is_image = isinstance(data, np.ndarray) and images.is_one_image(data)
-        if isinstance(data, str | bytes) or (is_image and self.roles.modality == "image"):
-            raise InputError("Give a list of inputs, even of one, or a pathlib.Path to read from.")
-        is_table = isinstance(data, os.PathLike | Mapping) or any(
-            hasattr(data, attribute) for attribute in ("columns", "column_names")
-        )
-        if is_table or not isinstance(data, Iterable):
+        if isinstance(data, os.PathLike) or (isinstance(data, str) and data.startswith("hf://")):
             return sources.read(data, self.roles.inputs)
-        items = data.to_pylist() if isinstance(data, pa.Array | pa.ChunkedArray) else list(data)
-        if items and all(isinstance(item, Mapping) for item in items):
-            if self.roles.modality == "text":
-                return sources.read(items)
-            items = [item.get(self.roles.inputs[0], item) for item in items]
-        return self._one_column(items)
-
-    def _one_column(self, items: list[object]) -> Examples:
-        name, *others = self.roles.inputs
-        if others:
-            raise InputError(f"Give each row as a dict with the keys {quoted(self.roles.inputs)}.")
-        if self.roles.modality == "image":
-            column = pa.array([images.cell_of(item) for item in items], images.IMAGE)
-        else:
-            column = column_of(items)
-        return Examples.of("the list", pa.table({name: column}))
+        return sources.read(in_memory.as_table(data, self.roles.inputs))
 
     def _warned(self, table: pa.Table) -> pa.Table:
         if errors := table["error"].drop_null().to_pylist():

@@ -11,26 +11,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from topwork.finetune import backbones, tasks
-from topwork.finetune.encoding.bags import BagPreprocessor
-from topwork.finetune.encoding.inputs import Preprocessor, Settings
-from topwork.finetune.encoding.pixels import GridPreprocessor, ImagePreprocessor
-from topwork.finetune.encoding.tokens import TextPreprocessor
+from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.encoding.rows import RowPreprocessor
 from topwork.finetune.errors import InputError, first_line
-from topwork.finetune.examples import Roles
+from topwork.finetune.examples import Notation, Roles
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
-from topwork.finetune.network import Head, Network
+from topwork.finetune.network import Encoders, Head, Network
 
 Build = Callable[[tasks.Task, Settings], Head]
 
 FORMAT = 1
-MANIFEST, HEAD, BACKBONE = "model.json", "head.safetensors", "backbone"
-PREPROCESSORS: dict[str, type[Preprocessor]] = {
-    "bags": BagPreprocessor,
-    "grid": GridPreprocessor,
-    "pixels": ImagePreprocessor,
-    "tokens": TextPreprocessor,
-}
+MANIFEST, HEAD = "model.json", "head.safetensors"
 
 
 def save(model: Model, folder: Path) -> None:
@@ -66,22 +58,28 @@ def load(folder: Path, builders: Mapping[str, Build], hardware: Hardware) -> Mod
 
 
 def _write(model: Model, folder: Path) -> None:
-    head, backbone = model.network.head, model.network.encoder
+    head, encoders, roles = model.network.head, model.network.encoder, model.roles
     save_file(
         {name: value.contiguous() for name, value in head.state_dict().items()}, folder / HEAD
     )
-    roles = model.roles
+    kind = next(name for name, kind in tasks.KINDS.items() if type(model.task) is kind)
     manifest = {
         "format": FORMAT,
         "method": model.method,
-        "columns": {"modality": roles.modality, "inputs": roles.inputs, "label": roles.label},
-        "task": {"kind": model.task.kind, **asdict(model.task)},
-        "preprocessor": {"kind": model.preprocessor.kind, **model.preprocessor.save(folder)},
-        "backbone": None,
+        "columns": {
+            "inputs": roles.inputs,
+            "labels": roles.labels,
+            "notation": asdict(roles.notation),
+            "weight": roles.weight,
+        },
+        "task": {"kind": kind, **asdict(model.task)},
+        "preprocessor": model.preprocessor.save(folder),
+        "backbones": {
+            name: {"kind": backbone.kind, **backbone.save(folder / f"{name}-backbone")}
+            for name, backbone in (encoders.backbones if encoders else {}).items()
+        },
         "head": head.settings,
     }
-    if isinstance(backbone, backbones.Backbone):
-        manifest["backbone"] = {"kind": backbone.kind, **backbone.save(folder / BACKBONE)}
     manifest["files"] = _checksums(folder)
     text = json.dumps(manifest, indent=2, ensure_ascii=False)
     (folder / MANIFEST).write_text(text, encoding="utf-8")
@@ -90,18 +88,21 @@ def _write(model: Model, folder: Path) -> None:
 
 
 def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) -> Model:
-    columns, target, encoding = manifest["columns"], manifest["task"], manifest["preprocessor"]
-    task = tasks.KINDS[target.pop("kind")](**target | {"classes": tuple(target["classes"])})
+    columns, target = manifest["columns"], manifest["task"]
+    task = tasks.KINDS[target.pop("kind")](**target)
     head = build(task, manifest["head"])
     head.load_state_dict(load_file(folder / HEAD))
-    backbone = None
-    if settings := manifest["backbone"]:
-        backbone = backbones.KINDS[settings.pop("kind")].load(folder / BACKBONE, settings)
+    parts = {
+        name: backbones.KINDS[settings.pop("kind")].load(folder / f"{name}-backbone", settings)
+        for name, settings in manifest["backbones"].items()
+    }
+    network = Network(Encoders(parts) if parts else None, head)
+    notation = Notation(**columns["notation"])
     return Model(
         method=manifest["method"],
-        roles=Roles(columns["modality"], tuple(columns["inputs"]), columns["label"]),
-        preprocessor=PREPROCESSORS[encoding.pop("kind")].load(folder, encoding),
-        network=Network(backbone, head).requires_grad_(False).to(hardware.device),
+        roles=Roles(columns["inputs"], tuple(columns["labels"]), notation, columns["weight"]),
+        preprocessor=RowPreprocessor.load(folder, manifest["preprocessor"]),
+        network=network.requires_grad_(False).to(hardware.device),
         task=task,
         hardware=hardware,
     )

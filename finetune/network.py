@@ -1,11 +1,15 @@
-"""A network is an encoder and a head. These are the parts that several methods share."""
+"""A network is encoders and a head. These are the parts that several methods share."""
+
+from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from topwork.finetune.backbones.base import Backbone
-from topwork.finetune.encoding.bags import Matrix
+from topwork.finetune.encoding.bags import Matrix, dense
 from topwork.finetune.encoding.inputs import Batch, Settings
+from topwork.finetune.examples import Modality
 
 
 class Head(nn.Module):
@@ -19,17 +23,29 @@ class Head(nn.Module):
         return self._settings
 
 
+class Encoders(nn.Module):
+    """One encoder for each modality that has one. Their outputs lie beside the table's features."""
+
+    def __init__(self, parts: Mapping[Modality, nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleDict({str(name): part for name, part in parts.items()})
+
+    @property
+    def backbones(self) -> dict[Modality, Backbone]:
+        return cast(dict[Modality, Backbone], dict(self.parts.items()))
+
+    def forward(self, batches: Mapping[Modality, Batch]) -> Tensor:
+        parts = [
+            self.parts[name](batch) if name in self.parts else dense(batch)
+            for name, batch in batches.items()
+        ]
+        return torch.cat(parts, dim=1)
+
+
 class Network(nn.Module):
-    def __init__(self, encoder: nn.Module | None, head: Head) -> None:
+    def __init__(self, encoder: Encoders | None, head: Head) -> None:
         super().__init__()
         self.encoder, self.head = encoder, head
-
-    def rate_shares(self) -> dict[Tensor, float]:
-        """The weights to train, and each one's share of the learning rate."""
-        backbone = next((part for part in self.modules() if isinstance(part, Backbone)), None)
-        shares = backbone.rate_shares() if backbone else {}
-        trained = (weight for weight in self.parameters() if weight.requires_grad)
-        return {weight: shares.get(weight, 1.0) for weight in trained}
 
     def forward(self, batch: Batch) -> Tensor:
         features = self.encoder(batch) if self.encoder else batch

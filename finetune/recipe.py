@@ -10,14 +10,23 @@ from topwork.finetune.errors import InputError, suggestion
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Decimal = Literal["point", "comma"]
+DateOrder = Literal["day-first", "month-first"]
 
 
 def _as_sequence(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
+    return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
 def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, PurePath) else value
+
+
+def _as_typed(value: object) -> object:
+    """What a Python caller means, as it would be typed on the command line."""
+    if isinstance(value, list | tuple):
+        return ",".join("" if part is None else str(part) for part in value)
+    return str(value) if isinstance(value, int) else value
 
 
 def _split_at_commas(value: object) -> object:
@@ -29,8 +38,10 @@ def _split_at_commas(value: object) -> object:
 
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Floor = Annotated[float, Field(gt=0, le=1)]
+Typed = Annotated[str | None, BeforeValidator(_as_typed)]
 Strength = Annotated[float, Field(ge=0)]
-ColumnNames = Annotated[tuple[str, ...], BeforeValidator(_as_sequence)]
+Repeatable = Annotated[tuple[str, ...], BeforeValidator(_as_sequence)]
 CommaSeparated = BeforeValidator(_split_at_commas)
 
 
@@ -45,18 +56,44 @@ class Recipe(BaseModel):
         defer_build=True,  # Keeps `topwork --help` quick.
     )
 
-    label: str | None = None
-    """The column to predict. Default: the one called "label", or an image's folder."""
-    input: ColumnNames = ()
-    """A column to learn from; repeatable. Default: the images, or else the free text."""
-    ignore: ColumnNames = ()
+    label: Repeatable = ()
+    """A column to predict; repeatable. Default: the one called "label", or an image's folder."""
+    input: Repeatable = ()
+    """A column to learn from; repeatable. Default: all but identifiers and copies of the label."""
+    ignore: Repeatable = ()
     """A column never to learn from; repeatable."""
+    kind: Repeatable = ()
+    """COLUMN=KIND reads a column as text, image, number, category or date; repeatable."""
+    weight: str | None = None
+    """A column that says how much each row counts, in training and in the scores."""
+    decimal: Decimal | None = None
+    """The decimal mark, for a file in which 1,234 or 1.234 could be read either way."""
+    date_order: DateOrder | None = None
+    """Whether 01/02/2024 has the day or the month first, for a file that does not show it."""
+
+    task: Literal["classification", "multilabel", "probability", "regression"] | None = None
+    """The kind of target. Default: inferred from the labels."""
+    metric: str | None = None
+    """The score that chooses k, the epoch and the best method. Default: by the kind of target."""
+    positive: Typed = None
+    """Of two classes, the one to find. Default: the one that means yes, or else the rarer."""
+    min_recall: Floor | None = None
+    """Set the threshold so as to find this share of the positive validation rows."""
+    min_precision: Floor | None = None
+    """Set the threshold so that this share of the validation rows called positive are so."""
+    class_weight: Literal["balanced"] | None = None
+    """Make every class count the same in training, however few rows it has."""
+    loss: Literal["l2", "l1", "huber"] | None = None
+    """For quantities. l1 and huber are swayed less by outliers. Default: l2."""
+    bounds: Typed = None
+    """LOW,HIGH keeps predicted quantities in range. Either may be left out, as in "1,"."""
+
     group: str | None = None
     """Rows that share a value in this column stay on one side of the split."""
-    task: Literal["classification"] | None = None
-    """The kind of target. Needed only when the labels could be quantities."""
-    metric: str | None = None
-    """The score that chooses k, the epoch and the best method: accuracy (default) or macro_f1."""
+    group_pattern: str | None = None
+    """Images whose paths give the same match of this regular expression stay on one side."""
+    time: str | None = None
+    """Validate and test on the rows that are newest by this column."""
     validation_share: Share | None = None
     """The share of rows held out to choose by. Default: 0.1, up to 0.2 of a small set."""
     test_share: Share | None = None
@@ -66,10 +103,14 @@ class Recipe(BaseModel):
     """The methods to run, joined by commas. Default: all."""
     backbone: Annotated[str | None, BeforeValidator(_path_as_text)] = None
     """A transformers or timm model, by Hub name or folder. Default: MiniLM-L6 or DINOv2-small."""
+    image_backbone: Annotated[str | None, BeforeValidator(_path_as_text)] = None
+    """The model for the images, where rows have text too."""
     tokenizer: str | None = None
     """A tiktoken encoding or model name for the baselines. Default: the backbone's tokenizer."""
     max_tokens: Annotated[int, Field(ge=4)] | None = None
     """The tokens of each text that the backbone reads. Default: 256."""
+    windows: Count = 1
+    """Read a long text in up to this many windows of --max-tokens, and pool over them all."""
     image_size: Annotated[int, Field(ge=16, le=2048)] | None = None
     """The side, in pixels, of the square that the backbone sees. Default: by model and images."""
     augment: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from topwork.finetune.data import labelled, sources
+from topwork.finetune.data.usable import usable
 from topwork.finetune.errors import InputError, first_line, quoted
 from topwork.finetune.events import collecting_notices, notice
 from topwork.finetune.hardware import Hardware
@@ -141,16 +142,22 @@ def predict(
 
 
 def evaluate(
-    model: Model | StrPath, data: object, *, label: str | None = None, quiet: bool = False
+    model: Model | StrPath,
+    data: object,
+    *,
+    label: str | Sequence[str] | None = None,
+    quiet: bool = False,
 ) -> Evaluation:
-    """Score a model on labelled rows. `label` names their column, if not as in training."""
+    """Score a model on labelled rows. `label` names their columns, if not as in training."""
     model = _loaded(model)
-    roles, task = replace(model.roles, label=label or model.roles.label), model.task
+    trained, task = model.roles.labels, model.task
+    roles = replace(model.roles, labels=Recipe.from_options({"label": label}).label or trained)
+    if len(roles.labels) != len(trained):
+        raise InputError(f"Give one --label for each of {quoted(trained)}, in that order.")
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        source = sources.read_held_out(data, [roles.label], "test")
-        examples, _ = labelled.usable(source, roles)
-        labels = examples.values(roles.label)
-        if unknown := sorted(set(labels) - set(task.classes)):
+        source = sources.read_held_out(data, roles.labels, "test")
+        examples = usable(source, roles, type(task))
+        if unknown := task.unknown(examples.fact("label")):
             notice(f"Never trained on, so always wrong: {quoted(unknown)}.")
         decisions = task.decide(model.outputs(examples).values)
     return Evaluation(
@@ -158,7 +165,7 @@ def evaluate(
         rows=len(examples),
         left_out=len(source) - len(examples),
         metric=task.metric,
-        scores=score_intervals(task, task.encode(labels).numpy(), decisions),
+        scores=score_intervals(task, task.truth(examples), decisions),
         precision=model.hardware.precision,
         notices=notices,
     )
@@ -170,9 +177,9 @@ def _loaded(model: Model | StrPath) -> Model:
 
 def _prepare(data: object, validation: object, test: object, recipe: Recipe) -> Comparison:
     hardware = Hardware.choose(recipe.device, recipe.precision)
-    return Comparison(
-        labelled.prepare(data, recipe, validation=validation, test=test), recipe, hardware
-    )
+    rows = labelled.prepare(data, recipe, validation=validation, test=test)
+    names = methods.to_run(recipe.methods, rows.roles)
+    return Comparison(rows, recipe.model_copy(update={"methods": names}), hardware)
 
 
 def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:

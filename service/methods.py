@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from topwork.baselines import constant, knn, linear, mlp
+from topwork.baselines import constant, knn, linear, mlp, trees
 from topwork.finetune import model_folder
 from topwork.finetune.errors import InputError, listed, suggestion
-from topwork.finetune.examples import Split
+from topwork.finetune.examples import Roles, Split
 from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
@@ -24,6 +24,15 @@ class Method(NamedTuple):
     family: Family
     fit: Callable[[Features, Split, Task, Recipe], Fitted]
     build: model_folder.Build
+    needs_table: bool = False
+
+    def obstacle(self, roles: Roles) -> str | None:
+        """Why it cannot run on these columns."""
+        if self.needs_table and "table" not in roles.modalities:
+            return "there is no column of numbers, categories or dates"
+        if self.family != "baseline" and set(roles.modalities) == {"table"}:
+            return "there is no column of text or images"
+        return None
 
 
 # Cheapest first: they run in this order, and a tie goes to the earlier.
@@ -32,6 +41,7 @@ METHODS = {
     "linear": Method("baseline", linear.fit, linear.build),
     "knn": Method("baseline", knn.fit, knn.build),
     "mlp": Method("baseline", mlp.fit, mlp.build),
+    "trees": Method("baseline", trees.fit, trees.build, needs_table=True),
     "probe": Method("frozen", probe.fit, probe.build),
     "svm": Method("frozen", svm.fit, svm.build),
     "top": Method("fine-tuned", top.fit, top.build),
@@ -41,8 +51,7 @@ BUILDERS = {name: method.build for name, method in METHODS.items()}
 
 
 def in_order(names: Sequence[str]) -> tuple[str, ...]:
-    """The methods that the user named, or all of them."""
-    wanted = [name.lower() for name in names] or list(METHODS)
+    wanted = [name.lower() for name in names]
     for name in wanted:
         if name not in METHODS:
             raise InputError(
@@ -50,6 +59,14 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
                 f"The methods are: {listed(METHODS, len(METHODS))}."
             )
     return tuple(name for name in METHODS if name in wanted)
+
+
+def to_run(named: Sequence[str], roles: Roles) -> tuple[str, ...]:
+    """The methods that the user named, or else all but those for a table that is not there."""
+    names = named or [n for n, m in METHODS.items() if not (m.needs_table and m.obstacle(roles))]
+    if all(obstacles := [METHODS[name].obstacle(roles) for name in names]):
+        raise InputError(f"{listed(names)} cannot run: {obstacles[0]}. Name another method.")
+    return tuple(names)
 
 
 def load(

@@ -8,6 +8,8 @@ import pyarrow as pa
 import torch
 from PIL import Image, ImageDraw
 
+from topwork.finetune.tasks import Truth
+
 WORDS = {
     "garden": ["rose", "spade", "hedge", "seed", "lawn", "compost", "tulip", "weed", "soil"],
     "money": ["bank", "loan", "coin", "debt", "tax", "wage", "price", "invoice", "credit"],
@@ -28,6 +30,26 @@ def texts(each=30, seed=0, labels=tuple(WORDS)):
             rows[" ".join(rng.sample(chosen, len(chosen)))] = label
     shuffled = rng.sample(list(rows), len(rows))
     return pa.table({"text": shuffled, "label": [rows[text] for text in shuffled]})
+
+
+def evenly(targets):
+    return Truth(torch.as_tensor(targets), torch.ones(len(targets)))
+
+
+def houses(count=400, seed=0):
+    """Numbers, a category and a date, which between them set the price to within about 5."""
+    rng = np.random.default_rng(seed)
+    area, town = rng.uniform(30, 200, count).round(1), rng.integers(0, 3, count)
+    day = rng.integers(0, 700, count)
+    price = 50 + area + 60 * (town == 1) + day / 10 + rng.normal(0, 5, count)
+    return pa.table(
+        {
+            "area": area,
+            "town": np.array(["Ayr", "Bath", "Crewe"])[town],
+            "sold": np.datetime64("2024-01-01") + day,
+            "price": price.round(2),
+        }
+    )
 
 
 def encoded(image, format="PNG", **options):

@@ -15,7 +15,9 @@ from sklearn.metrics import accuracy_score, f1_score
 import topwork
 from tests import samples
 from topwork.finetune.data import sources
-from topwork.service.methods import METHODS
+from topwork.service import methods
+
+METHODS = [name for name, method in methods.METHODS.items() if not method.needs_table]
 
 every_method = pytest.mark.parametrize("method", METHODS)
 BF16_TOLERANCE = 0.05

@@ -6,7 +6,9 @@ import torch
 
 import topwork
 from tests import samples
-from topwork.service.methods import METHODS
+from topwork.service import methods
+
+METHODS = [name for name, method in methods.METHODS.items() if not method.needs_table]
 
 pytestmark = [
     pytest.mark.gpu,

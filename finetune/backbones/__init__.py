@@ -1,6 +1,6 @@
 """transformers and timm behind one interface. No code outside this folder tells them apart."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from safetensors import SafetensorError
@@ -10,6 +10,7 @@ from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import TimmBackbone, TransformersVisionBackbone
 from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.examples import Modality
+from topwork.finetune.recipe import Recipe
 
 DEFAULTS: dict[Modality, str] = {
     "text": "sentence-transformers/all-MiniLM-L6-v2",
@@ -20,6 +21,13 @@ KINDS: dict[str, type[Backbone]] = {
     "timm": TimmBackbone,
     "vision": TransformersVisionBackbone,
 }
+
+
+def names_for(modalities: Collection[Modality], recipe: Recipe) -> dict[Modality, str]:
+    """--backbone is the text's, or the images' where there is no text."""
+    for_images = recipe.image_backbone or (None if "text" in modalities else recipe.backbone)
+    given = {"text": recipe.backbone, "image": for_images}
+    return {name: given[name] or DEFAULTS[name] for name in DEFAULTS if name in modalities}
 
 
 @contextmanager

@@ -34,20 +34,22 @@ class Backbone(nn.Module, ABC):
     def learning_rate(self, blocks: int) -> float:
         """A safe rate for the top block when this many are trained, in batches of 64."""
 
-    @property
-    def slowing(self) -> float:
-        """Each block's rate, as a share of that of the block above."""
+    def slowing(self, blocks: int) -> float:
+        """Each block's rate, as a share of that of the block above, when this many are trained."""
         return 1.0
 
-    def rate_shares(self) -> dict[Tensor, float]:
-        """Each weight's share of the rate. One outside the blocks goes with the block before it."""
-        slowing, downwards = self.slowing, list(enumerate(reversed(self.blocks)))
+    def rates(self) -> dict[Tensor, float]:
+        """Each unfrozen weight's rate. One outside the blocks goes with the block before it."""
+        downwards = list(enumerate(reversed(self.blocks)))
         depths = {weight: depth for depth, block in downwards for weight in block.parameters()}
-        depth, shares = len(downwards), dict[Tensor, float]()
+        trained = len({depth for weight, depth in depths.items() if weight.requires_grad})
+        highest, slowing = self.learning_rate(trained), self.slowing(trained)
+        depth, rates = len(downwards), dict[Tensor, float]()
         for weight in self.parameters():
             depth = depths.get(weight, depth)
-            shares[weight] = slowing**depth
-        return shares
+            if weight.requires_grad:
+                rates[weight] = highest * slowing**depth
+        return rates
 
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
         """The inputs, set to make the fastest batches that this backbone reads correctly."""

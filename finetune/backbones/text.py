@@ -21,8 +21,9 @@ from topwork.finetune.backbones.base import (
     quiet_transformers,
 )
 from topwork.finetune.encoding.inputs import Inputs, Settings, moved
+from topwork.finetune.encoding.lines import Lines, Tokens
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer
-from topwork.finetune.encoding.tokens import Lines, TextPreprocessor, Tokens
+from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
@@ -74,38 +75,40 @@ class TextBackbone(Backbone):
         return float(RATE_TIMES_SIZE / (self.model.config.hidden_size * blocks))
 
     def forward(self, lines: Lines) -> Tensor:
-        count = len(lines.lengths)
         if lines.is_packed and self.packing:
             context = {
-                "attention_mask": _own_text_only(lines.row, causal=self.packing.is_causal),
+                "attention_mask": _own_text_only(lines.text, causal=self.packing.is_causal),
                 "position_ids": lines.position + self.packing.first_position,
-                **self._token_types(lines),
             }
         else:
-            context = {"attention_mask": (lines.row < count).long()}
+            context = {"attention_mask": (lines.text < len(lines.lengths)).long()}
+        # Always given, since BERT's default is a buffer that a packed line can be longer than.
+        if types := getattr(self.model.config, "type_vocab_size", 0):
+            context["token_type_ids"] = lines.segment.clamp(max=types - 1)
         with sdpa_kernel(ATTENTION_KERNELS):
             states = self.model(input_ids=lines.ids, **context).last_hidden_state.float()
+        pooled = self._pooled(states, lines)
+        return pooled if lines.sides == 1 else _compared(pooled[::2], pooled[1::2])
 
-        lengths = nn.functional.pad(lines.lengths, (0, 1), value=1)[lines.row]
-        if self.pooling == "mean":
-            weights = 1 / lengths
+    def _pooled(self, states: Tensor, lines: Lines) -> Tensor:
+        """One vector for each side of each row, over all its windows."""
+        if self.pooling == "mean" or lines.is_joint:
+            picked = torch.ones_like(lines.ids)
         else:
-            weights = lines.position == (0 if self.pooling == "cls" else lengths - 1)
-        pooled = states.new_zeros(count + 1, states.shape[-1])  # The last row takes the padding.
-        weighted = (states * weights[..., None]).flatten(0, 1)
-        return pooled.index_add(0, lines.row.flatten(), weighted)[:count]
-
-    def _token_types(self, lines: Lines) -> dict[str, Tensor]:
-        """BERT's default token types are a buffer, which a packed line can be longer than."""
-        has_types = getattr(self.model.config, "type_vocab_size", 0)
-        return {"token_type_ids": torch.zeros_like(lines.ids)} if has_types else {}
+            lengths = nn.functional.pad(lines.lengths, (0, 1), value=1)[lines.text]
+            picked = (lines.position == (0 if self.pooling == "cls" else lengths - 1)).long()
+        count, pool, picked = lines.rows * lines.sides, lines.pool.flatten(), picked.flatten()
+        # The last place takes the padding.
+        weights = picked / picked.new_zeros(count + 1).index_add(0, pool, picked).clamp(min=1)[pool]
+        pooled = states.new_zeros(count + 1, states.shape[-1])
+        return pooled.index_add(0, pool, states.flatten(0, 1) * weights[:, None])[:count]
 
     @torch.no_grad()
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
         """Pack texts only if that gives what padding gives. Some models go silently wrong."""
         assert isinstance(inputs, Tokens)
         # The longest text shows a sliding window; the pieces of it share a line.
-        longest = inputs.batch(np.array([inputs.sizes.argmax()])).ids[0].tolist()
+        longest = inputs.longest_text()
         third = max(1, len(longest) // 3)
         trial = Tokens.of([longest, longest[:third], longest[-third:]])
         source = np.arange(trial.slots - 1)
@@ -143,7 +146,7 @@ class TextBackbone(Backbone):
 
 
 def load_pretrained(
-    folder: Path, name: str, tokenizer: BackboneTokenizer, max_tokens: int | None
+    folder: Path, name: str, tokenizer: BackboneTokenizer, max_tokens: int | None, windows: int = 1
 ) -> tuple[TextBackbone, TextPreprocessor]:
     backbone = TextBackbone.load(folder, {"pooling": _stated_pooling(folder)})
     limit = _token_limit(backbone.model)
@@ -152,7 +155,9 @@ def load_pretrained(
     max_tokens = max_tokens or min(DEFAULT_MAX_TOKENS, limit or DEFAULT_MAX_TOKENS)
     # E5 was trained with this before every text that is not a passage to retrieve.
     prefix = "query: " if "e5-" in name.lower().rpartition("/")[2] else ""
-    return backbone, TextPreprocessor(tokenizer, max_tokens, prefix, _ignores_padding(backbone))
+    return backbone, TextPreprocessor(
+        tokenizer, max_tokens, prefix, _ignores_padding(backbone), windows
+    )
 
 
 @contextmanager
@@ -179,9 +184,15 @@ def _ignores_padding(backbone: TextBackbone) -> bool:
     return agree(padded, alone)
 
 
-def _own_text_only(row: Tensor, *, causal: bool) -> Tensor:
+def _compared(first: Tensor, second: Tensor) -> Tensor:
+    """The two sides of each pair, and where they differ and agree."""
+    first, second = (nn.functional.normalize(side, dim=1) for side in (first, second))
+    return torch.cat([first, second, (first - second).abs(), first * second], dim=1)
+
+
+def _own_text_only(text: Tensor, *, causal: bool) -> Tensor:
     """An additive mask, [lines, 1, length, length], that keeps attention inside each text."""
-    allowed = row[:, None, :, None] == row[:, None, None, :]
+    allowed = text[:, None, :, None] == text[:, None, None, :]
     return torch.where(allowed.tril() if causal else allowed, 0.0, MASKED)
 
 

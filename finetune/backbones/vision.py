@@ -92,14 +92,13 @@ class VisionBackbone(Backbone):
             return BATCH_NORM_RATE
         # A block's largest matrix is its MLP's, whose shorter side is the block's width.
         largest = max(self.blocks[-1].parameters(), key=Tensor.numel)
-        shares = sum(self.slowing**depth for depth in range(blocks))
+        shares = sum(self.slowing(blocks) ** depth for depth in range(blocks))
         return TRANSFORMER_RATE_TIMES_SIZE / (min(largest.flatten(1).shape) * shares)
 
-    @property
-    def slowing(self) -> float:
-        if self._has_batch_norm() or not all(weight.requires_grad for weight in self.parameters()):
+    def slowing(self, blocks: int) -> float:
+        if self._has_batch_norm() or blocks < len(self.blocks):
             return 1.0
-        return math.pow(LOWEST_RATE_SHARE, 1 / len(self.blocks))
+        return math.pow(LOWEST_RATE_SHARE, 1 / blocks)
 
     def _has_batch_norm(self) -> bool:
         return any(isinstance(module, nn.BatchNorm2d) for module in self.modules())

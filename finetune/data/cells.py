@@ -3,10 +3,25 @@
 import json
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING_WORDS = (
+    *("", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "\\n", "none", "missing", "unknown"),
+    *("?", ".", "-", "--", "\u2013", "\u2014", "inf", "-inf", "infinity", "-infinity"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!"),
+)
+
+
+class Parsed(NamedTuple):
+    values: np.ndarray
+    """NaN where a cell is missing or unreadable."""
+    is_unreadable: np.ndarray
 
 
 def as_text(value: object) -> str:
@@ -29,8 +44,39 @@ def tidy(value: object) -> str:
     return unicodedata.normalize("NFC", as_text(value)).strip()
 
 
-def tidy_column(column: pa.ChunkedArray) -> list[str]:
-    return [tidy(value) for value in column.to_pylist()]
+def tidy_column(column: pa.ChunkedArray) -> pa.Array:
+    """`tidy` of each cell. Arrow does it where that is the same, which is far quicker."""
+    if not (is_string(column) or pa.types.is_integer(column.type)):
+        return pa.array([tidy(value) for value in column.to_pylist()], pa.large_string())
+    cells = pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null("")).combine_chunks()
+    unusual = pc.invert(pc.string_is_ascii(cells))
+    return pc.replace_with_mask(cells, unusual, mapped(tidy, cells.filter(unusual)))
+
+
+def mapped(
+    function: Callable[[str], object], cells: pa.Array, kind: pa.DataType | None = None
+) -> pa.Array:
+    """A function of each cell, called once for each distinct one."""
+    encoded = cells.dictionary_encode()
+    results = [function(cell) for cell in encoded.dictionary.to_pylist()]
+    return pa.array(results, kind or pa.large_string()).take(encoded.indices)
+
+
+def is_string(column: pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+
+
+def is_list(column: pa.ChunkedArray) -> bool:
+    return hasattr(column.type, "value_field")
+
+
+def says_missing(cells: pa.Array) -> np.ndarray:
+    """Among numbers and dates, these words stand for no value. Elsewhere they are just words."""
+    return mask_of(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING_WORDS, cells.type)))
+
+
+def mask_of(flags: pa.Array) -> np.ndarray:
+    return np.asarray(flags.to_numpy(zero_copy_only=False))
 
 
 def column_of(values: Sequence[object]) -> pa.Array:
@@ -40,10 +86,3 @@ def column_of(values: Sequence[object]) -> pa.Array:
         if "struct<>" not in str(column.type):  # Parquet cannot hold an empty record.
             return column
     return pa.array([as_text(value) or None for value in values], pa.large_string())
-
-
-def is_number(text: str) -> bool:
-    try:
-        return math.isfinite(float(text.replace(",", ".")))
-    except ValueError:
-        return False

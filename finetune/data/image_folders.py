@@ -33,15 +33,20 @@ DOCUMENT_ENDINGS = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".
 Folders = tuple[str, ...]
 
 
-def read_folder(root: Path) -> Examples:
-    files: dict[str, Cell] = {}
+def walk(root: Path) -> tuple[dict[str, Path], list[str]]:
+    """The files and the folders below a folder, by their paths from it."""
+    files: dict[str, Path] = {}
     folders = []
     for parent, children, names in os.walk(root, onerror=_raise, followlinks=True):
         here = Path(parent)
-        children[:] = [name for name in children if not _is_clutter(name)]
+        children[:] = [name for name in children if not is_clutter(name)]
         folders.append(_shown(here.relative_to(root)))
-        files |= {_shown((here / n).relative_to(root)): cell_of(here / n) for n in names}
-    return _examples(str(root), files, folders)
+        files |= {_shown((here / n).relative_to(root)): here / n for n in names}
+    return files, folders
+
+
+def read_folder(name: str, files: dict[str, Path], folders: list[str]) -> Examples:
+    return _examples(name, {path: cell_of(file) for path, file in files.items()}, folders)
 
 
 def read_image(path: Path) -> Examples:
@@ -50,18 +55,15 @@ def read_image(path: Path) -> Examples:
 
 def read_zip(path: Path) -> Examples:
     """Members are read in place. Nothing is unpacked to disk."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
-    except zipfile.BadZipFile as error:
-        raise InputError(f"{path} is not a whole zip file ({error}). Make it again.") from None
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
     archive_cell = cell_of(path)
     files: dict[str, Cell] = {
-        _member_path(member): archive_cell | {"member": member.filename}
+        member_path(member): archive_cell | {"member": member.filename}
         for member in members
         if not member.is_dir()
     }
-    return _examples(str(path), files, [_member_path(m) for m in members if m.is_dir()])
+    return _examples(str(path), files, [member_path(m) for m in members if m.is_dir()])
 
 
 def _shown(path: Path) -> str:
@@ -72,7 +74,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _member_path(member: zipfile.ZipInfo) -> str:
+def member_path(member: zipfile.ZipInfo) -> str:
     name = member.filename.replace("\\", "/")
     # Many tools write UTF-8 names without the flag that says so, and zipfile then reads cp437.
     if not member.flag_bits & 0x800:
@@ -82,11 +84,11 @@ def _member_path(member: zipfile.ZipInfo) -> str:
 
 
 def _examples(name: str, files: dict[str, Cell], folders: Iterable[str]) -> Examples:
-    paths = sorted(path for path in files if not _is_clutter(path))
+    paths = sorted(path for path in files if not is_clutter(path))
     pictures = [path for path in paths if not _is_document(path)]
     if not pictures:
         raise InputError(
-            f"{name} holds no images. Give a table file, or a folder or zip of images "
+            f"{name} holds no images and no tables. Give a table, or a folder or zip of images "
             "with one folder per class."
         )
     wrappers, has_parts = _layout(name, {PurePosixPath(path).parent.parts for path in pictures})
@@ -98,7 +100,7 @@ def _examples(name: str, files: dict[str, Cell], folders: Iterable[str]) -> Exam
     parents = {path: PurePosixPath(path).parent.parts for path in paths}
     paths = [path for path in paths if class_of(parents[path]) or not _is_document(path)]
     labels = [class_of(parents[path]) for path in paths]
-    named = {class_of(PurePosixPath(path).parts) for path in folders if not _is_clutter(path)}
+    named = {class_of(PurePosixPath(path).parts) for path in folders if not is_clutter(path)}
     if empty := sorted(filter(None, named - set(labels))):
         notice(f"These folders in {name} hold no images, and are not classes: {quoted(empty)}.")
 
@@ -134,7 +136,7 @@ def _layout(name: str, parents: set[Folders]) -> tuple[int, bool]:
     return wrappers, has_parts
 
 
-def _is_clutter(path: str) -> bool:
+def is_clutter(path: str) -> bool:
     parts = PurePosixPath(path).parts
     return any(part.startswith(".") or part.lower() in SYSTEM_NAMES for part in parts)
 

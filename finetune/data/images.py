@@ -62,10 +62,17 @@ def holds_images(column: pa.ChunkedArray) -> bool:
 def as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if column.type == IMAGE:
         return column
+    if not (pa.types.is_struct(column.type) or _is_binary(column.type)):
+        raise InputError(f"A column of {column.type} cannot hold images. Give paths or bytes.")
     data = pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column
     nothing = [pa.nulls(len(column), IMAGE.field(name).type) for name in ("file", "member")]
     fields = [data.cast(pa.large_binary()).combine_chunks(), *nothing]
     return pa.chunked_array([pa.StructArray.from_arrays(fields, fields=list(IMAGE))])
+
+
+def are_absent(cells: pa.ChunkedArray) -> np.ndarray:
+    no_bytes, no_file = (pc.struct_field(cells, name).is_null() for name in ("bytes", "file"))
+    return np.asarray(pc.and_(no_bytes, no_file).to_numpy())
 
 
 def cell_of(image: object) -> Cell:

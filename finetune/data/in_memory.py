@@ -1,25 +1,25 @@
 """Data that a Python caller already holds: DataFrames, Arrow tables, data sets and plain rows."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from topwork.finetune.data import data_sets
 from topwork.finetune.data.cells import column_of
-from topwork.finetune.data.image_folders import PART_NAMES
-from topwork.finetune.data.images import IMAGE, cell_of
+from topwork.finetune.data.files import check_width
+from topwork.finetune.data.images import IMAGE, cell_of, is_one_image
 from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples
+from topwork.finetune.examples import Examples, Kind
 
 
 def read(data: Any) -> Examples:
-    # Types are told by their package, so that pandas and datasets need not be installed.
+    # Types are told by their package, because pandas and datasets are slow to import.
     packages = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
-    if "datasets" in packages and isinstance(data, Mapping):
-        return _from_splits(data)
     if "datasets" in packages and hasattr(data, "data"):
-        return Examples.of("the data set", _from_dataset(data))
+        return data_sets.read(data, "the data set")
     if "pandas" in packages and hasattr(data, "columns"):
         columns = [_column(column.array) for _, column in data.items()]
         return Examples.of("the DataFrame", pa.table(columns, [str(n) for n in data.columns]))
@@ -35,8 +35,35 @@ def read(data: Any) -> Examples:
     )
 
 
+def as_table(data: Any, inputs: Mapping[str, Kind]) -> Any:
+    """A plain list of a model's inputs, under their name. A table is left as it is."""
+    (name, kind), *others = inputs.items()
+    is_image = kind == "image" and isinstance(data, np.ndarray) and is_one_image(data)
+    if isinstance(data, str | bytes) or is_image:
+        raise InputError("Give a list of inputs, even of one, or a pathlib.Path to read from.")
+    is_table = (
+        isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "column_names")
+    )
+    if is_table or not isinstance(data, Iterable):
+        return data
+    items = data.to_pylist() if isinstance(data, pa.Array | pa.ChunkedArray) else list(data)
+    are_rows = bool(items) and all(isinstance(item, Mapping) for item in items)
+    if kind == "image" and not others:
+        cells = [cell_of(item.get(name, item) if are_rows else item) for item in items]
+        return pa.table({name: pa.array(cells, IMAGE)})
+    if are_rows:
+        return items
+    if not others:
+        return pa.table({name: column_of(items)})
+    # Names are safer than an order, but a pair of texts has no other way to be written.
+    if all(isinstance(item, tuple | list) and len(item) == len(inputs) for item in items):
+        return {name: [item[place] for item in items] for place, name in enumerate(inputs)}
+    raise InputError(f"Give each row as a dict with the keys {quoted(inputs, 30)}.")
+
+
 def from_records(records: Sequence[Mapping[str, object]]) -> pa.Table:
     names = dict.fromkeys(name for record in records for name in record)
+    check_width("The table", len(names))
     return pa.table({name: _column([record.get(name) for record in records]) for name in names})
 
 
@@ -46,34 +73,7 @@ def _are_columns(values: list[Any]) -> bool:
 
 
 def _column(values: Any) -> pa.Array:
-    if isinstance(next((value for value in values if value is not None), None), Image.Image):
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, Image.Image) or getattr(first, "ndim", 0) > 1:
         return pa.array([cell_of(value) for value in values], IMAGE)
     return column_of(values)
-
-
-def _from_dataset(dataset: Any) -> pa.Table:
-    table = dataset.with_format("arrow")[:]
-    columns = {}
-    for name, feature in dataset.features.items():
-        if type(feature).__name__ == "ClassLabel":  # -1 marks a row with no label.
-            names = dict(enumerate(feature.names))
-            columns[name] = pa.array([names.get(c) for c in table[name].to_pylist()], pa.string())
-        elif type(feature).__name__ == "Image":
-            columns[name] = pa.array([cell_of(cell) for cell in table[name].to_pylist()], IMAGE)
-        else:
-            columns[name] = table[name]
-    return pa.table(columns)
-
-
-def _from_splits(splits: Mapping[str, Any]) -> Examples:
-    if unknown := [name for name in splits if name not in PART_NAMES]:
-        raise InputError(
-            f"The data set's splits {quoted(unknown)} are not train, validation or test. "
-            "Pass the splits to use as data, validation and test."
-        )
-    return Examples.joined(
-        [
-            Examples.of(f"the {name} split", _from_dataset(dataset)).as_part(PART_NAMES[name])
-            for name, dataset in splits.items()
-        ]
-    )

@@ -1,175 +1,141 @@
-"""Decide which column is the label and which are learnt from, and pick them out of any table."""
+"""Decide which columns are predicted, which are learnt from, and which are left alone."""
 
-import re
-from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.data import images
-from topwork.finetune.data.cells import is_number, tidy_column
+from topwork.finetune.data import dates, image_paths, kinds, leaks, numbers
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples, Roles
+from topwork.finetune.examples import Examples, Kind, Notation, Roles
 from topwork.finetune.recipe import Recipe
 
 DEFAULT_LABEL = "label"
 ROWS_SAMPLED = 5_000
-NUMBER = re.compile(r"[\d\s.,:/+%$€£-]+")
-YEAR_OR_TIME = re.compile(r"(?<!\d)((19|20)\d\d|\d\d?:\d\d)(?!\d)")
-# Scripts that put no spaces between words, in which about two characters make a word.
-UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
-FEWEST_WORDS_OF_PROSE = 3
-PATHS_ADVICE = "Give the images as one folder per class, or as bytes in the table."
+ROWS_IN_A_RUN = 250
 
 
 def assign(examples: Examples, recipe: Recipe) -> Roles:
-    label = _label(examples, recipe)
-    group = examples.require(recipe.group) if recipe.group else None
-    chosen = list(dict.fromkeys(examples.require(name) for name in recipe.input))
+    labels = _labels(examples, recipe)
+    weight, group, time = (
+        examples.require(name) if name else None
+        for name in (recipe.weight, recipe.group, recipe.time)
+    )
+    chosen = list(dict.fromkeys(map(examples.require, recipe.input)))
     unused = {examples.require(name): "ignored as asked" for name in recipe.ignore}
-    if clash := [name for name in chosen if name == label or name in unused]:
-        raise InputError(f"{quoted(clash)} cannot be an --input and also the label or ignored.")
-    if group == label:
-        raise InputError(f'"{label}" cannot be both the label and the --group.')
-
+    if clash := [name for name in chosen if name in labels or name in unused]:
+        raise InputError(f"{quoted(clash)} cannot be an --input and also a label or ignored.")
+    for option, name in ("weight", weight), ("group", group), ("time", time):
+        if name in labels:
+            raise InputError(f'"{name}" cannot be both a label and the --{option}.')
     if examples.is_folder:
         unused["path"] = "file names are not learnt from"
-    others = [name for name in examples.table.column_names if name not in (label, group, *unused)]
-    pictures = [name for name in chosen or others if images.holds_images(examples.table[name])]
-    if pictures and len(chosen or pictures) > 1:
-        raise InputError(
-            f"A model learns from text or from one column of images, not from all of "
-            f"{quoted(chosen or pictures)}. Choose with --input."
-        )
-    if not pictures and (paths := [n for n in chosen if _are_image_paths(examples.table[n])]):
-        raise InputError(f"{quoted(paths)} holds the paths of images, not text. {PATHS_ADVICE}")
-    if chosen or pictures:
-        inputs = chosen or pictures
-        reason = "not an --input" if chosen else "the images are the input"
-        unused |= {name: reason for name in others if name not in inputs}
+
+    taken = {*labels, weight, group}
+    others = [n for n in examples.table.column_names if n not in taken and n not in unused]
+    sample, stated = _sample(examples), _stated_kinds(examples, recipe)
+    if chosen:
+        inputs = {name: stated.get(name) or _named_kind(name, sample) for name in chosen}
+        unused |= {name: "not an --input" for name in others if name not in inputs}
     else:
-        inputs, reasons = _find_text(examples, others, label)
-        unused |= reasons
-    unused = {name: reason for name, reason in unused.items() if name not in (label, group)}
-    return Roles("image" if pictures else "text", tuple(inputs), label, group, unused)
-
-
-def select_inputs(examples: Examples, roles: Roles) -> pa.Table:
-    """The input columns under their training names, as tidy text or as image cells."""
-    table = examples.table
-    if roles.modality == "text":
-        if examples.is_folder:
-            raise InputError(f"{examples.name} holds images, but text is needed. Give a table.")
-        advice = " The model needs it: rename the column of text, or add a header."
-        columns = {name: table[examples.require(name, advice)] for name in roles.inputs}
-        if any(images.holds_images(column) for column in columns.values()):
-            raise InputError(f"{quoted(columns)} in {examples.name} must be text, not images.")
-        return pa.table({name: _strings(column) for name, column in columns.items()})
-    # A folder's column has no name of the user's, so a lone column of images needs none.
-    pictures = [name for name in table.column_names if images.holds_images(table[name])]
-    if not pictures:
+        inputs, objections = _find_inputs(examples, sample, others, labels, stated)
+        unused |= objections
+    if len(pictures := [name for name, kind in inputs.items() if kind == "image"]) > 1:
         raise InputError(
-            f"{examples.name} holds no images. Give a folder, a zip, or a table of image bytes."
+            f"A model reads one column of images, not {quoted(pictures)}. --ignore one."
         )
-    found = pictures[0] if len(pictures) == 1 else examples.require(roles.inputs[0])
-    return pa.table({roles.inputs[0]: images.as_cells(table[found])})
-
-
-def select(examples: Examples, roles: Roles) -> Examples:
-    """Only the columns that have a role, in the same form whatever the source."""
-    table = select_inputs(examples, roles)
-    if roles.label in roles.inputs:
-        raise InputError(f'"{roles.label}" is the input. Give --label another column.')
-    label = DEFAULT_LABEL if examples.is_folder else examples.require(roles.label)
-    table = table.append_column(roles.label, _strings(examples.table[label]))
-    if roles.group and roles.group not in roles.inputs:
-        found = examples.find(roles.group)  # Held-out files may do without it.
-        groups = examples.table[found] if found else pa.nulls(len(examples))
-        table = table.append_column(roles.group, _strings(groups))
-    return replace(examples, table=table)
-
-
-def _strings(column: pa.ChunkedArray) -> pa.Array:
-    return pa.array(tidy_column(column), pa.large_string())
-
-
-def _label(examples: Examples, recipe: Recipe) -> str:
-    label = examples.require(recipe.label) if recipe.label else examples.find(DEFAULT_LABEL)
-    if label is None:
-        raise InputError(
-            f"Say which column of {examples.name} to predict, with --label. "
-            f"Its columns are: {listed(examples.table.column_names, 30)}."
+    if not time and (dated := [name for name, kind in inputs.items() if kind == "date"]):
+        notice(
+            f'"{dated[0]}" holds dates, but rows are held out at random. If the model is for '
+            "newer rows, name the column with --time to test it on the newest."
         )
-    if pa.types.is_nested(examples.table[label].type):
-        raise InputError(
-            f'The column "{label}" of {examples.name} holds lists or records. '
-            "Give --label a column with one class in each row."
-        )
-    return label
+    notation = Notation(
+        examples.separator,
+        recipe.decimal or numbers.decimal_of_table(sample),
+        recipe.date_order or dates.order_of_table(sample),
+    )
+    unused = {name: why for name, why in unused.items() if name not in {*taken, time}}
+    return Roles(inputs, labels, notation, weight, group, time, unused)
 
 
-def _find_text(
-    examples: Examples, candidates: list[str], label: str
-) -> tuple[list[str], dict[str, str]]:
-    """The columns of prose, or failing those the one richest in words; and why not the rest."""
-    rows = np.random.default_rng(0).permutation(len(examples))[:ROWS_SAMPLED]
-    sample = examples.table.select([*candidates, label]).take(rows)
-    labels = tidy_column(sample[label])
-    reasons, prose, words_in = {}, [], dict[str, int]()
+def _labels(examples: Examples, recipe: Recipe) -> tuple[str, ...]:
+    if recipe.label:
+        return tuple(dict.fromkeys(map(examples.require, recipe.label)))
+    if label := examples.find(DEFAULT_LABEL) or examples.find(f"{DEFAULT_LABEL}s"):
+        return (label,)
+    raise InputError(
+        f"Say which column of {examples.name} to predict, with --label. "
+        f"Its columns are: {listed(examples.table.column_names, 30)}."
+    )
+
+
+def _sample(examples: Examples) -> pa.Table:
+    """Runs of neighbouring rows from all over the file, but none that is held out."""
+    rows = np.flatnonzero(~examples.is_held_out)
+    if not len(rows):
+        raise InputError(f"{examples.name} has no training rows. Add a train split.")
+    every = -(-len(rows) // ROWS_SAMPLED)
+    return examples.table.take(rows[np.arange(len(rows)) // ROWS_IN_A_RUN % every == 0])
+
+
+def _stated_kinds(examples: Examples, recipe: Recipe) -> dict[str, Kind]:
+    known: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
+    stated = {}
+    for statement in recipe.kind:
+        name, _, kind = statement.rpartition("=")
+        if not name or kind not in known:
+            raise InputError(
+                f"--kind cannot be {statement}. Give COLUMN= and one of {listed(known)}."
+            )
+        stated[examples.require(name)] = known[kind]
+    return stated
+
+
+def _named_kind(name: str, sample: pa.Table) -> Kind:
+    finding = kinds.examine(name, sample[name])
+    if finding.kind is None:
+        raise InputError(f'The --input "{name}" is {finding.objection}. Name another column.')
+    return "text" if finding.words >= 3 else finding.kind
+
+
+def _find_inputs(
+    examples: Examples,
+    sample: pa.Table,
+    candidates: list[str],
+    labels: tuple[str, ...],
+    stated: dict[str, Kind],
+) -> tuple[dict[str, Kind], dict[str, str]]:
+    """The columns to learn from, and the objection to each of the rest."""
+    findings, objections = {}, {}
     for name in candidates:
-        cells = tidy_column(sample[name])
-        distinct = set(cells) - {""}
-        words = sum(len(UNSPACED.sub(" x ", cell).split()) for cell in distinct)
-        is_wordy = words >= FEWEST_WORDS_OF_PROSE * len(distinct)
-        is_category = len(distinct) <= min(50, len(cells) // 5)
-        if not distinct:
-            reasons[name] = "empty"
-        elif _restates(cells, labels):
-            reasons[name] = "restates the label"
-            notice(f'The column "{name}" restates the label, so it is not learnt from.')
-        elif sum(map(_is_date_or_number, distinct)) > 0.9 * len(distinct):
-            reasons[name] = "numbers or dates"
-        elif _are_image_paths(sample[name]):
-            reasons[name] = "paths of images"
-        elif _are_identifiers(distinct):
-            reasons[name] = "an identifier"
-        elif is_category and not is_wordy:
-            reasons[name] = "a category"
+        found = kinds.Finding(stated[name]) if name in stated else kinds.examine(name, sample[name])
+        if found.kind != "image" and any(leaks.restates(sample[name], sample[n]) for n in labels):
+            objections[name] = "a restatement of the label"
+        elif found.kind == "image" and _has_no_files(examples, name):
+            objections[name] = "paths of images that are not there"
+        elif found.objection:
+            objections[name] = found.objection
         else:
-            words_in[name] = words
-            if is_wordy and not is_category:
-                prose.append(name)
-    if not words_in:
-        why = "".join(f' "{name}": {reason}.' for name, reason in list(reasons.items())[:8])
-        advice = "To read a column as text anyway, name it with --input."
-        raise InputError(
-            f"{examples.name} has no column of text or images to learn from.{why} "
-            + (PATHS_ADVICE if "paths of images" in reasons.values() else advice)
-        )
-    inputs = prose or [max(words_in, key=words_in.__getitem__)]
-    return inputs, reasons | {name: "not free text" for name in words_in if name not in inputs}
+            findings[name] = found
+    inputs = {name: found.kind for name, found in findings.items() if found.kind}
+    if len(inputs) == 1 and all(found.words >= 3 for found in findings.values()):
+        inputs = dict.fromkeys(inputs, "text")  # A few sentences, each repeated many times.
+    # Beside anything else, a word that differs from row to row is a name or a key.
+    lone_words = [n for n, kind in inputs.items() if kind == "text" and 0 < findings[n].words < 1.5]
+    for name in lone_words if len(lone_words) < len(inputs) else []:
+        objections[name] = "an identifier"
+        del inputs[name]
+
+    said = listed(f'"{name}" ({objection})' for name, objection in objections.items())
+    if not inputs:
+        advice = f" Left out: {said}. To use one anyway, name it with --input." if said else ""
+        raise InputError(f"{examples.name} has no column to learn from.{advice}")
+    if objections:
+        notice(f"Not learnt from: {said}. To use such a column, name the inputs with --input.")
+    return inputs, objections
 
 
-def _restates(cells: list[str], labels: list[str]) -> bool:
-    pairs = {(cell, label) for cell, label in zip(cells, labels, strict=True) if cell and label}
-    one_to_one = len(pairs) == len({cell for cell, _ in pairs}) == len({name for _, name in pairs})
-    return one_to_one and 1 < len(pairs) <= len(cells) // 2
-
-
-def _is_date_or_number(cell: str) -> bool:
-    """A date has few words, in any language: a weekday, a month, a time zone."""
-    is_date = YEAR_OR_TIME.search(cell) and len(re.findall(r"[^\W\d]+", cell)) <= 4
-    return bool(is_number(cell) or NUMBER.fullmatch(cell) or (is_date and len(cell) < 40))
-
-
-def _are_identifiers(distinct: set[str]) -> bool:
-    """Codes: no spaces, and a digit."""
-    code = re.compile(r"(?=.*\d)[!-~]+")
-    return sum(code.fullmatch(cell) is not None for cell in distinct) > 0.9 * len(distinct)
-
-
-def _are_image_paths(column: pa.ChunkedArray) -> bool:
-    """As text, they would give the class away by the folder's name."""
-    cells = tidy_column(column[:ROWS_SAMPLED])
-    return sum(cell.lower().endswith(images.ENDINGS) for cell in cells) > len(cells) / 2
+def _has_no_files(examples: Examples, name: str) -> bool:
+    are_paths = image_paths.holds_paths(examples.table[name])
+    return are_paths and image_paths.root_of(examples, name) is None

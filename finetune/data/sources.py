@@ -1,19 +1,30 @@
 """One `read` for every source of rows."""
 
-import json
 import os
-import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from topwork.finetune.data import delimited, image_folders, images, in_memory
-from topwork.finetune.data.cells import tidy
+from topwork.finetune.data import (
+    archives,
+    data_sets,
+    delimited,
+    image_folders,
+    images,
+    in_memory,
+    json_rows,
+    shards,
+    workbooks,
+)
+from topwork.finetune.data.cells import is_string, mask_of, tidy
+from topwork.finetune.data.files import MOST_CELL_CHARACTERS, File, check_width
 from topwork.finetune.errors import InputError, first_line, listed, quoted, suggestion
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples
@@ -21,54 +32,47 @@ from topwork.finetune.examples import Examples
 PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def _read_json_lines(path: Path, expected: Collection[str]) -> Examples:
-    records, places = [], []
-    for number, line in enumerate(re.split("\r\n|\r|\n", delimited.decode(path)), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(
-                f"{path} is damaged: line {number} is not a JSON object. "
-                'Each line must be one whole row, such as {"text": "...", "label": "..."}.'
-            )
-        records.append({name.strip(): value for name, value in record.items()})
-        places.append(f"line {number}")
-    if not records:
-        raise InputError(f"{path} is empty. It needs at least one row.")
-    return Examples.of(str(path), in_memory.from_records(records), places)
+def _read_parquet(file: File) -> Examples:
+    parquet = pq.ParquetFile(file.path)
+    check_width(file.name, len(parquet.schema_arrow))
+    table = parquet.read()
+    index = [name for name in table.column_names if name.startswith("__index_level_")]  # pandas'.
+    return Examples.of(file.name, table.drop_columns(index))
 
 
-READERS: dict[str, Callable[[Path, Collection[str]], Examples]] = {
+TABLE_READERS: dict[str, Callable[[File], Examples]] = {
     ".csv": delimited.read,
     ".tsv": delimited.read,
     ".txt": delimited.read,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".parquet": lambda path, _: Examples.of(str(path), pq.ParquetFile(path).read()),
-    ".zip": lambda path, _: image_folders.read_zip(path),
+    ".json": json_rows.read,
+    ".jsonl": json_rows.read,
+    ".ndjson": json_rows.read,
+    ".parquet": _read_parquet,
+    ".xlsx": workbooks.read,
+    ".xlsm": workbooks.read,
 }
 
 
 def read(data: object, expected: Collection[str] = ()) -> Examples:
     """Read a file, a folder or a Python object. `expected` are headings that it should have."""
-    if isinstance(data, str | os.PathLike):
-        examples = _read_path(Path(data).expanduser(), expected)
-    else:
-        examples = in_memory.read(data)
-    headings = enumerate(examples.table.column_names, start=1)
-    names = [tidy(name) or f"column {number}" for number, name in headings]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    if isinstance(data, str) and data.startswith("hf://"):
+        return _checked(data_sets.read_from_hub(data))
+    if not isinstance(data, str | os.PathLike):
+        return _checked(in_memory.read(data))
+    path, sheet = Path(data).expanduser(), None
+    try:
+        if not path.exists() and "#" in path.name:
+            name, _, sheet = path.name.rpartition("#")
+            path = path.with_name(name)
+        if not path.exists():
+            nearby = [str(other) for other in path.parent.glob("*")]
+            hint = suggestion(str(path), nearby) or " Check the path."
+            raise InputError(f"{path} does not exist.{hint}")
+        return _read_file(File(path, f"{path}#{sheet}" if sheet else str(path), expected, sheet))
+    except (OSError, UnicodeError, pa.ArrowException, *archives.FAULTS) as error:
         raise InputError(
-            f"{examples.name} has several columns called {quoted(repeated)}. Rename all but one."
-        )
-    # Polars hands over Arrow's view types, which cannot be indexed.
-    types = [PLAIN_TYPES.get(kind, kind) for kind in examples.table.schema.types]
-    table = examples.table.rename_columns(names).cast(pa.schema(zip(names, types, strict=True)))
-    return replace(examples, table=table)
+            f"{path} cannot be read ({first_line(error)}). Check the file and its permissions."
+        ) from error
 
 
 def read_held_out(data: object, expected: Collection[str], part: str) -> Examples:
@@ -82,24 +86,79 @@ def read_held_out(data: object, expected: Collection[str], part: str) -> Example
     return examples.as_part(part)
 
 
-def _read_path(path: Path, expected: Collection[str]) -> Examples:
-    try:
-        if path.is_dir():
-            return image_folders.read_folder(path)
-        if not path.exists():
-            nearby = [str(other) for other in path.parent.glob("*")]
-            hint = suggestion(str(path), nearby) or " Check the path."
-            raise InputError(f"{path} does not exist.{hint}")
-        if path.suffix.lower() in images.ENDINGS:
-            return image_folders.read_image(path)
-        if (reader := READERS.get(path.suffix.lower())) is None:
-            raise InputError(
-                f"{path} is not a kind of file that can be read. "
-                f"Give a folder of images, or a file that ends in {listed(READERS)}. "
-                "Save a spreadsheet as CSV."
-            )
-        return reader(path, expected)
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+def _read_file(file: File) -> Examples:
+    ending = file.path.suffix.lower()
+    if file.path.is_dir():
+        return _read_folder(file)
+    if ending in images.ENDINGS:
+        return image_folders.read_image(file.path)
+    if ending in archives.OPENERS:
+        return replace(_read_file(archives.decompressed(file)), path=file.path)
+    if ending == ".zip":
+        with zipfile.ZipFile(file.path) as archive:
+            if not _shards_among(archive.namelist()):
+                archives.check_size(file, sum(member.file_size for member in archive.infolist()))
+                return image_folders.read_zip(file.path)
+    if ending in (".zip", ".tar"):
+        return _read_folder(archives.unpacked(file))
+    if ending not in TABLE_READERS:
         raise InputError(
-            f"{path} cannot be read ({first_line(error)}). Check the file and its permissions."
-        ) from error
+            f"{file.name} is not a kind of file that can be read. Give a folder, an archive, or a "
+            f"file that ends in {listed(TABLE_READERS, len(TABLE_READERS))}."
+        )
+    return replace(_checked(TABLE_READERS[ending](file)), path=file.path)
+
+
+def _read_folder(folder: File) -> Examples:
+    if data_sets.is_saved_in(folder.path):
+        return _checked(data_sets.read_saved(folder.path, folder.name, folder.sheet))
+    files, folders = image_folders.walk(folder.path)
+    if not (tables := _shards_among(files)):
+        return image_folders.read_folder(folder.name, files, folders)
+    read = {
+        path: _read_file(folder._replace(path=files[path], name=f"{folder.name}/{path}"))
+        for path in sorted(tables, key=shards.in_order)
+    }
+    return shards.join(folder.name, read)
+
+
+def _shards_among(paths: Collection[str]) -> list[str]:
+    """Beside images, tables are only notes. So are .txt files anywhere."""
+    paths = [path for path in paths if not image_folders.is_clutter(path)]
+    if any(path.lower().endswith(images.ENDINGS) for path in paths):
+        return []
+
+    def is_table(path: PurePath) -> bool:
+        ending = (PurePath(path.stem) if path.suffix in archives.OPENERS else path).suffix
+        return (
+            ending in TABLE_READERS and ending != ".txt" and not path.name.startswith(("_", "~$"))
+        )
+
+    return [path for path in paths if is_table(PurePath(path.lower()))]
+
+
+def _checked(examples: Examples) -> Examples:
+    """With tidy headings and plain types, and within the limits."""
+    check_width(examples.name, examples.table.num_columns)
+    headings = enumerate(examples.table.column_names, start=1)
+    names = [tidy(name) or f"column {number}" for number, name in headings]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(
+            f"{examples.name} has several columns called {quoted(repeated)}. Rename all but one."
+        )
+    table = pa.table(list(map(_plain, examples.table.columns)), names)
+    for name, column in zip(names, table.columns, strict=True):
+        if is_string(column) and column.nbytes > MOST_CELL_CHARACTERS:
+            is_long = pc.greater(pc.utf8_length(column), MOST_CELL_CHARACTERS).fill_null(False)
+            if len(rows := np.flatnonzero(mask_of(is_long))):
+                raise InputError(
+                    f'"{name}" in {examples.name} ({examples.where(rows)}) is over the limit of '
+                    f"{MOST_CELL_CHARACTERS:,} characters to a cell. Shorten it."
+                )
+    return replace(examples, table=table)
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Polars hands over Arrow's view types, which cannot be indexed."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return column.cast(PLAIN_TYPES.get(kind, kind))

@@ -1,4 +1,4 @@
-"""A seeded, stratified split that keeps related rows on one side."""
+"""A split, seeded and stratified or else by time, that keeps related rows on one side."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,13 @@ def linked(keys: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(connected_components(graph, directed=False)[1])
 
 
-def make_split(strata: np.ndarray, groups: np.ndarray, parts: np.ndarray, recipe: Recipe) -> Split:
+def make_split(
+    strata: np.ndarray,
+    groups: np.ndarray,
+    parts: np.ndarray,
+    recipe: Recipe,
+    times: np.ndarray | None = None,
+) -> Split:
     """Keep the `parts` that the user gave, and cut any that is missing from the other rows."""
     given = {part: np.flatnonzero(parts == part) for part in ("validation", "test")}
     pool = np.flatnonzero((parts != "validation") & (parts != "test"))
@@ -42,7 +48,10 @@ def make_split(strata: np.ndarray, groups: np.ndarray, parts: np.ndarray, recipe
         raise InputError("The validation and test shares leave no rows to train on. Lower them.")
     rng = np.random.default_rng(recipe.seed)
     for part, size in wanted.items():
-        held = _hold_out(strata[pool], groups[pool], max(size, 1), rng)
+        if times is None:
+            held = _hold_out(strata[pool], groups[pool], max(size, 1), rng)
+        else:
+            held = _newest(times[pool], groups[pool], size, part)
         if not held.any():
             raise InputError(
                 f"There are too few distinct rows to hold out any for {part}: copies of a row, "
@@ -55,6 +64,20 @@ def make_split(strata: np.ndarray, groups: np.ndarray, parts: np.ndarray, recipe
 
 def _default_size(part: str, rows: int) -> float:
     return min(max(0.1 * rows, ENOUGH_HELD_OUT), 0.2 * rows, MOST_HELD_OUT[part])
+
+
+def _newest(times: np.ndarray, groups: Rows, size: float, part: str) -> Rows:
+    """A mask of about `size` rows. A group is as new as its newest row, and ties stay together."""
+    latest = np.full(groups.max() + 1, -np.inf)
+    np.fmax.at(latest, groups, times)
+    moments, counts = np.unique(latest[groups], return_counts=True)
+    if len(moments) < 2:
+        raise InputError(
+            f"--time has too few distinct values to hold out the newest rows for {part}: rows of "
+            "one moment or one group stay together. Give a finer column, or leave it out."
+        )
+    newer = (len(times) - counts.cumsum())[:-1]
+    return np.asarray(latest[groups] > moments[np.abs(newer - size).argmin()])
 
 
 def _hold_out(strata: np.ndarray, groups: Rows, size: float, rng: np.random.Generator) -> Rows:

@@ -1,6 +1,5 @@
 """Texts for the baselines: one-hot tokens and token pairs, summed sparsely with TF-IDF weights."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
@@ -14,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from topwork.finetune.encoding.inputs import Inputs, Noise, Preprocessor, Settings
-from topwork.finetune.encoding.tokenizers import Tokenizer, load_tokenizer
-from topwork.finetune.encoding.tokens import TEXTS_PER_CALL, flattened, texts_of
+from topwork.finetune.encoding.lines import flattened
+from topwork.finetune.encoding.tokenizers import Tokenizer, in_pieces, load_tokenizer
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 
@@ -60,6 +59,9 @@ class Sparse(NamedTuple):
             include_last_offset=True,
         )
 
+    def times(self, factor: float) -> "Sparse":
+        return self._replace(values=self.values * factor)
+
     def t(self) -> "Sparse":
         columns, order = self.columns.sort(stable=True)
         offsets = torch.searchsorted(columns, torch.arange(self.width + 1, device=columns.device))
@@ -70,6 +72,10 @@ class Sparse(NamedTuple):
 
 
 Matrix = Tensor | Sparse
+
+
+def dense(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.to_dense()
 
 
 def squared_norms(matrix: Matrix) -> Tensor:
@@ -94,25 +100,30 @@ class TermCounts(NamedTuple):
     terms: np.ndarray
     """Sorted. A token is its id, and a pair is (first + 1) * TOKENS + second."""
     counts: sparse.csr_array  # [texts, terms]
+    sides: int
+    """With two columns, each row is two texts, one after the other."""
 
 
 def count_terms(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
-    """In pieces, since sorting every token of a large table at once would take gigabytes."""
-    texts = texts_of(table)
-    starts = range(0, len(texts), TEXTS_PER_CALL)
-    pieces = [_count_some(tokenizer, texts[start : start + TEXTS_PER_CALL]) for start in starts]
+    pieces = [_count_some(tokenizer, piece) for piece in in_pieces(table)]
     terms = np.unique(np.concatenate([piece.terms for piece in pieces]))
 
-    def widened(own_terms: np.ndarray, counts: sparse.csr_array) -> sparse.csr_array:
-        columns = np.searchsorted(terms, own_terms).astype(np.int32)[counts.indices]
+    def widened(piece: TermCounts) -> sparse.csr_array:
+        counts = piece.counts
+        columns = np.searchsorted(terms, piece.terms).astype(np.int32)[counts.indices]
         return sparse.csr_array(
             (counts.data, columns, counts.indptr), (counts.shape[0], len(terms))
         )
 
-    return TermCounts(terms, sparse.vstack([widened(*piece) for piece in pieces], format="csr"))
+    return TermCounts(
+        terms, sparse.vstack(list(map(widened, pieces)), format="csr"), pieces[0].sides
+    )
 
 
-def _count_some(tokenizer: Tokenizer, texts: Sequence[str]) -> TermCounts:
+def _count_some(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
+    sides = 2 if table.num_columns == 2 else 1
+    by_row = zip(*(column.to_pylist() for column in table.columns), strict=True)
+    texts = [text for cells in by_row for text in (cells if sides == 2 else [" ".join(cells)])]
     # Byte-level tokenizers would tell "Card", " Card" and " card" apart.
     evened = [" " + " ".join(text[:MOST_CHARACTERS].lower().split()) for text in texts]
     ids, lengths = flattened(tokenizer.encode(evened))
@@ -122,7 +133,9 @@ def _count_some(tokenizer: Tokenizer, texts: Sequence[str]) -> TermCounts:
     terms, columns = np.unique(np.concatenate([ids, pairs]), return_inverse=True)
     places = np.concatenate([rows, rows[1:][adjacent]]), columns.astype(np.int32)
     ones = np.ones(len(columns), np.float32)
-    return TermCounts(terms, sparse.csr_array((ones, places), shape=(len(lengths), len(terms))))
+    return TermCounts(
+        terms, sparse.csr_array((ones, places), shape=(len(lengths), len(terms))), sides
+    )
 
 
 @dataclass(frozen=True)
@@ -135,11 +148,14 @@ class BagPreprocessor(Preprocessor):
 
     @classmethod
     def fit(cls, tokenizer: Tokenizer, counted: TermCounts, rows: Rows) -> Self:
-        texts_with = np.bincount(counted.counts[rows].indices, minlength=len(counted.terms))
+        texts = (rows[:, None] * counted.sides + np.arange(counted.sides)).ravel()
+        texts_with = np.bincount(counted.counts[texts].indices, minlength=len(counted.terms))
         is_pair = counted.terms >= TOKENS
         kept = np.flatnonzero(texts_with > is_pair)  # A pair must occur in two texts.
-        kept = np.sort(kept[np.argsort(-texts_with[kept], kind="stable")[:MOST_TERMS]])
-        rarity = np.log((1 + len(rows)) / (1 + texts_with[kept])) + 1
+        kept = np.sort(
+            kept[np.argsort(-texts_with[kept], kind="stable")[: MOST_TERMS // counted.sides]]
+        )
+        rarity = np.log((1 + len(texts)) / (1 + texts_with[kept])) + 1
         weights = rarity * np.where(is_pair[kept], PAIR_WEIGHT, 1)
         return cls(tokenizer, counted.terms[kept], weights.astype(np.float32))
 
@@ -147,7 +163,7 @@ class BagPreprocessor(Preprocessor):
         return self.weigh(count_terms(self.tokenizer, table))
 
     def weigh(self, counted: TermCounts) -> Bags:
-        """Each row has unit length, or is zero if none of its terms is known."""
+        """Each text has unit length, or is zero if none of its terms is known."""
         _, theirs, ours = np.intersect1d(
             counted.terms, self.terms, assume_unique=True, return_indices=True
         )
@@ -156,7 +172,8 @@ class BagPreprocessor(Preprocessor):
         values = (1 + np.log(known.data)) * self.weights[columns]
         values /= np.sqrt(np.bincount(known.row, values**2))[known.row]
         shape = known.shape[0], len(self.terms)
-        return Bags(sparse.csr_array((values, (known.row, columns)), shape=shape))
+        bags = sparse.csr_array((values, (known.row, columns)), shape=shape)
+        return Bags(bags if counted.sides == 1 else _paired(bags, counted.counts))
 
     def save(self, folder: Path) -> Settings:
         self.tokenizer.save(folder)
@@ -166,3 +183,13 @@ class BagPreprocessor(Preprocessor):
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
         return cls(load_tokenizer(folder), **load_file(folder / cls.FILE))
+
+
+def _paired(bags: sparse.csr_array, counts: sparse.csr_array) -> sparse.csr_array:
+    """Both sides' bags, and how far they overlap: by cosine, and as a share of each side."""
+    first, second = bags[::2], bags[1::2]
+    has = (counts > 0).astype(np.float32)
+    shared = (has[::2] * has[1::2]).sum(axis=1)
+    shares = [shared / has[side::2].sum(axis=1).clip(min=1) for side in (0, 1)]
+    overlaps = sparse.csr_array(np.column_stack([(first * second).sum(axis=1), *shares]))
+    return sparse.hstack([first / 2, second / 2, overlaps], format="csr", dtype=np.float32)

@@ -14,7 +14,7 @@ from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 
 Batch = Any
-"""A tensor, or a named tuple of batches and plain settings."""
+"""A tensor, or a dict or named tuple of batches and plain settings."""
 Settings = dict[str, Any]
 """What a part of a model keeps in model.json."""
 
@@ -37,7 +37,7 @@ class Inputs(ABC):
     sizes: np.ndarray
     """What each row costs to compute, in tokens or their like."""
     can_pad: bool = True
-    """Whether rows of different sizes can share a batch and still give what they give alone."""
+    """Whether rows can share a batch and still give what they give alone."""
 
     @property
     def is_padded(self) -> bool:
@@ -94,6 +94,8 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
+    if isinstance(batch, dict):
+        return {name: moved(part, device) for name, part in batch.items()}
     if isinstance(batch, tuple):
         return type(batch)(*(moved(part, device) for part in batch))
     return (

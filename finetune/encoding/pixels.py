@@ -100,7 +100,12 @@ class ImagePreprocessor(Preprocessor):
         return lambda rows: store[torch.from_numpy(rows)]
 
     def _decode(self, cells: pa.ChunkedArray, rows: Rows) -> Tensor:
-        decoded = images.map_files(partial(images.decode, side=self.side), cells.take(rows))
+        """A row that has other inputs may do without its image, and shows a white page."""
+        page, some = np.full((self.side, self.side, 3), 255, np.uint8), cells.take(rows)
+        found = images.map_files(partial(images.decode, side=self.side), some)
+        decoded = [
+            page if gap else each for each, gap in zip(found, images.are_absent(some), strict=True)
+        ]
         results = zip(rows.tolist(), decoded, strict=True)
         if reasons := {row: str(why) for row, why in results if isinstance(why, str)}:
             raise UnreadableRows(reasons)
@@ -117,9 +122,10 @@ class GridPreprocessor(ImagePreprocessor):
 
 def typical_side(table: pa.Table) -> int:
     """A length that nine in ten images' longer sides do not exceed."""
-    sample = np.random.default_rng(0).permutation(len(table))[:200]
+    present = np.flatnonzero(~images.are_absent(table.column(0)))
+    sample = np.random.default_rng(0).permutation(present)[:200]
     sides = images.map_files(images.longest_side, table.column(0).take(sample))
-    return int(np.percentile([side for side in sides if isinstance(side, int)], 90))
+    return int(np.percentile([side for side in sides if isinstance(side, int)] or [1], 90))
 
 
 def _random_warps(count: int, noise: Noise) -> Tensor:

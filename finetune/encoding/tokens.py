@@ -1,175 +1,115 @@
-"""Texts as token ids, and batches of them that waste almost nothing on padding."""
+"""A row's text columns as the token ids that a backbone reads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import chain
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
-from topwork.finetune.encoding.inputs import (
-    Inputs,
-    Noise,
-    Preprocessor,
-    Settings,
-    UnreadableRows,
-    offsets_of,
-    spans,
-)
-from topwork.finetune.encoding.tokenizers import BackboneTokenizer
-from topwork.finetune.examples import Rows
+from topwork.finetune.encoding.inputs import Preprocessor, Settings, offsets_of
+from topwork.finetune.encoding.lines import Tokens, flattened
+from topwork.finetune.encoding.tokenizers import BackboneTokenizer, Markers, in_pieces
+from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
-TOKEN_DROPOUT = 0.1
-"""Dropping input tokens regularises like dropout layers, and saves time instead of costing it."""
 MOST_CHARACTERS_PER_TOKEN = 24
-TEXTS_PER_CALL = 2_048
-"""Bounds the memory that a tokenizer's intermediate objects take."""
 
 
-class Lines(NamedTuple):
-    """Texts laid out on lines of equal length. Packed lines hold several texts end to end."""
+class Run(NamedTuple):
+    """Neighbouring tokens of one side of one text."""
 
-    ids: Tensor  # [lines, length]
-    row: Tensor  # [lines, length]: the text in each place; padding is numbered after the last.
-    position: Tensor  # [lines, length]: how far into its text each token is.
-    source: Tensor  # [lines, length]: where in Tokens.ids each token came from.
-    lengths: Tensor  # [texts]
-    is_packed: bool
-
-
-@dataclass
-class Tokens(Inputs):
-    ids: np.ndarray
-    """All texts end to end, and then one more id that stands for padding."""
-    sizes: np.ndarray
-    truncated: np.ndarray
-    can_pad: bool = True
-    can_pack: bool = False
-
-    def __post_init__(self) -> None:
-        self._starts = offsets_of(self.sizes)
-
-    @classmethod
-    def of(cls, texts: Sequence[Sequence[int]]) -> Self:
-        ids, sizes = flattened(texts)
-        return cls(np.append(ids, 0), sizes, np.zeros(len(sizes), bool))
-
-    @property
-    def is_padded(self) -> bool:
-        return not self.can_pack
-
-    @property
-    def slots(self) -> int:
-        return len(self.ids)
-
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Lines:
-        lengths = self.sizes[rows]
-        source = spans(self._starts[rows], lengths)
-        if noise:
-            source, lengths = _drop_some(source, lengths, noise.rng)
-        return self.lay_out(source, lengths, pack=self.can_pack and noise is not None)
-
-    def lay_out(self, source: np.ndarray, lengths: np.ndarray, *, pack: bool) -> Lines:
-        length = int(lengths.max())
-        starts = _pack(lengths, length) if pack else np.arange(len(lengths)) * length
-        count = int(starts.max()) // length + 1
-        places = spans(starts, lengths)
-
-        def grid(values: np.ndarray, padding: int) -> Tensor:
-            flat = np.full(count * length, padding, np.int64)
-            flat[places] = values
-            return torch.from_numpy(flat.reshape(count, length))
-
-        return Lines(
-            ids=grid(self.ids[source], self.ids[-1]),
-            row=grid(np.repeat(np.arange(len(lengths)), lengths), len(lengths)),
-            position=grid(spans(np.zeros_like(lengths), lengths), 0),
-            source=grid(source, self.slots - 1),
-            lengths=torch.from_numpy(lengths),
-            is_packed=pack,
-        )
+    ids: list[int]
+    side: int
+    opens_text: bool
 
 
 @dataclass(frozen=True)
 class TextPreprocessor(Preprocessor):
+    """Two columns are a pair, whose sides are pooled apart. More are read as one text."""
+
     kind: ClassVar[str] = "tokens"
     tokenizer: BackboneTokenizer
     max_tokens: int
     prefix: str
     can_pad: bool
+    windows: int = 1
+    joins_pairs: bool = False
 
     def encode(self, table: pa.Table, hardware: Hardware) -> Tokens:
-        before, after = self.tokenizer.markers()
-        room = self.max_tokens - len(before) - len(after)
-
-        def encode_some(texts: Sequence[str]) -> list[list[int]]:
-            cut = [self.prefix + text[: room * MOST_CHARACTERS_PER_TOKEN] for text in texts]
-            # One token past the limit is kept for now, to tell which texts were truncated.
-            return [before + ids[: room + 1] + after for ids in self.tokenizer.encode(cut)]
-
-        ids, sizes = _tokenize(texts_of(table), encode_some)
-        if len(empty := np.flatnonzero(sizes == 0)):
-            raise UnreadableRows(dict.fromkeys(empty.tolist(), "the text has no tokens"))
-        truncated = sizes > self.max_tokens
-        ids = np.delete(ids, np.cumsum(sizes)[truncated] - len(after) - 1)
-        return Tokens(np.append(ids, 0), sizes - truncated, truncated, self.can_pad)
+        is_pair = table.num_columns == 2
+        pieces = zip(*map(self._encode_some, in_pieces(table)), strict=True)
+        ids, sizes, opens_text, side, truncated = map(np.concatenate, pieces)
+        return Tokens(
+            np.append(ids, 0),
+            sizes,
+            opens_text,
+            side,
+            truncated,
+            sides=1 + is_pair,
+            is_joint=is_pair and self.joins_pairs,
+            can_pad=self.can_pad,
+        )
 
     def save(self, folder: Path) -> Settings:
         self.tokenizer.save(folder)
-        return {"max_tokens": self.max_tokens, "prefix": self.prefix, "can_pad": self.can_pad}
+        return {field.name: getattr(self, field.name) for field in fields(self)[1:]}
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
         return cls(BackboneTokenizer.load(folder), **settings)
 
+    @cached_property
+    def _markers(self) -> Markers:
+        return self.tokenizer.markers()
 
-def texts_of(table: pa.Table) -> list[str]:
-    """One text for each row: its cells, one to a line."""
-    columns = [column.to_pylist() for column in table.columns]
-    texts = ["\n".join(filter(None, cells)) for cells in zip(*columns, strict=True)]
-    if blank := [row for row, text in enumerate(texts) if not text]:
-        raise UnreadableRows(dict.fromkeys(blank, "the text is empty"))
-    return texts
+    def _encode_some(self, table: pa.Table) -> tuple[np.ndarray, ...]:
+        most = self.windows * self.max_tokens * MOST_CHARACTERS_PER_TOKEN
+        columns = [
+            self.tokenizer.encode([self.prefix + text[:most] for text in column.to_pylist()])
+            for column in table.columns
+        ]
+        is_apart = len(columns) == 2 and not self.joins_pairs
+        runs, sizes, truncated = list[Run](), [], []
+        for cells in zip(*columns, strict=True):
+            own, is_cut = list[Run](), False
+            for side, together in enumerate([cells[:1], cells[1:]] if is_apart else [cells]):
+                shares = self._shares(together)
+                needed = max(math.ceil(len(c) / s) for c, s in zip(together, shares, strict=True))
+                for window in range(min(max(needed, 1), self.windows)):
+                    own += self._window(together, shares, window, side)
+                is_cut |= needed > self.windows
+            runs += own
+            sizes.append(sum(len(run.ids) for run in own))
+            truncated.append(is_cut)
+        ids, lengths = flattened([run.ids for run in runs])
+        opens_text = np.zeros(len(ids), bool)
+        opens_text[offsets_of(lengths)[:-1][[run.opens_text for run in runs]]] = True
+        sides = np.repeat(np.array([run.side for run in runs], np.int8), lengths)
+        return ids, np.array(sizes), opens_text, sides, np.array(truncated)
 
+    def _shares(self, cells: Sequence[list[int]]) -> list[int]:
+        """The tokens of each cell in a window. Short cells leave their room to long ones."""
+        before, between, after = self._markers
+        room = self.max_tokens - len(before) - len(after) - len(between) * (len(cells) - 1)
+        if room < len(cells):
+            raise InputError(f"{len(cells)} columns of text need more room. Raise --max-tokens.")
+        shares = [0] * len(cells)
+        for left, place in enumerate(sorted(range(len(cells)), key=lambda i: len(cells[i]))):
+            shares[place] = max(1, min(len(cells[place]), room // (len(cells) - left)))
+            room -= shares[place]
+        return shares
 
-def _tokenize(
-    texts: Sequence[str], encode: Callable[[Sequence[str]], list[list[int]]]
-) -> tuple[np.ndarray, np.ndarray]:
-    """All the texts' ids end to end, and each text's length."""
-    starts = range(0, len(texts), TEXTS_PER_CALL)
-    pieces = [flattened(encode(texts[start : start + TEXTS_PER_CALL])) for start in starts]
-    ids, lengths = zip(*pieces, strict=True)
-    return np.concatenate(ids), np.concatenate(lengths)
-
-
-def flattened(texts: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
-    lengths = np.array([len(text) for text in texts], np.int64)
-    return np.fromiter(chain.from_iterable(texts), np.int32, lengths.sum()), lengths
-
-
-def _drop_some(
-    source: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    offsets = offsets_of(lengths)
-    keep = rng.random(len(source)) >= TOKEN_DROPOUT
-    keep[offsets[:-1]] = keep[offsets[1:] - 1] = True  # The special tokens at either end.
-    return source[keep], np.add.reduceat(keep, offsets[:-1], dtype=np.int64)
-
-
-def _pack(lengths: np.ndarray, length: int) -> np.ndarray:
-    """Where each text starts when, longest first, each takes the first line with room."""
-    starts = np.empty_like(lengths)
-    used: list[int] = []
-    for row in np.argsort(-lengths, kind="stable").tolist():
-        size = int(lengths[row])
-        line = next((n for n, taken in enumerate(used) if taken + size <= length), len(used))
-        if line == len(used):
-            used.append(0)
-        starts[row] = line * length + used[line]
-        used[line] += size
-    return starts
+    def _window(
+        self, cells: Sequence[list[int]], shares: list[int], window: int, side: int
+    ) -> Iterator[Run]:
+        """A cell that fits is in every window, so that each stretch of the others sees it."""
+        before, between, after = self._markers
+        for place, (cell, share) in enumerate(zip(cells, shares, strict=True)):
+            words = cell if len(cell) <= share else cell[window * share : (window + 1) * share]
+            ids = before * (place == 0) + words + (between if cells[place + 1 :] else after)
+            # With no markers and no words, there must still be something to pool.
+            yield Run(ids or [0], place if len(cells) == 2 else side, place == 0)

@@ -1,18 +1,20 @@
-"""What top and full share: train a backbone's unfrozen weights, starting from the probe."""
+"""What top and full share: train the backbones' unfrozen weights, starting from a solved head."""
 
 import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 
-from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.encoding.inputs import Inputs
-from topwork.finetune.examples import Split
+from topwork.finetune.encoding.rows import Apart
+from topwork.finetune.examples import Modality, Split
 from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted
 from topwork.finetune.methods import probe
-from topwork.finetune.network import Network
+from topwork.finetune.network import Encoders, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.loop import train
@@ -28,37 +30,44 @@ FEWEST_EPOCHS = (2, 6)
 
 
 def fine_tune(
-    backbone: Backbone,
+    encoders: Encoders,
     features: Features,
     split: Split,
     task: Task,
     recipe: Recipe,
-    cached: FrozenOutputs | None = None,
+    cached: Mapping[Modality, FrozenOutputs],
 ) -> Fitted:
-    start, inputs = probe.fit(features, split, task, recipe), features.pretrained().inputs
+    start = probe.fit(features, split, task, recipe, joined=True)
+    inputs, backbones = features.pretrained(split, joined=True).inputs, encoders.backbones
     head = copy.deepcopy(start.network.head)
-    network = Network(cached.encoder(backbone) if cached else backbone, head)
-    lesson = features.lesson(cached or inputs, split, task)
-    schedule = plan(backbone, inputs, split, recipe)
-    with backbone.prepared_to_train(inputs, features.hardware):
+    resumed = {name: cache.encoder(backbones[name]) for name, cache in cached.items()}
+    network = Network(Encoders({**backbones, **resumed}), head)
+    lesson = features.lesson(Apart({**inputs.parts, **cached}), split, task)
+    with ExitStack() as stack:
+        for name, backbone in backbones.items():
+            stack.enter_context(backbone.prepared_to_train(inputs.parts[name], features.hardware))
+        rates = {w: rate for each in backbones.values() for w, rate in each.rates().items()}
+        highest = max(rates.values())
+        shares = {weight: rate / highest for weight, rate in rates.items()}
+        schedule = plan(highest, inputs, split, recipe)
         history, outputs = train(
-            network, lesson, schedule, recipe, features.hardware, start.outputs
+            network, lesson, schedule, recipe, features.hardware, start.outputs, shares
         )
-    return replace(start, network=Network(backbone, head), outputs=outputs, history=history)
+    return replace(start, network=Network(encoders, head), outputs=outputs, history=history)
 
 
-def plan(backbone: Backbone, inputs: Inputs, split: Split, recipe: Recipe) -> Schedule:
+def plan(rate: float, inputs: Inputs, split: Split, recipe: Recipe) -> Schedule:
+    """`rate` is for the largest batches."""
     rows = len(split.train)
     size = min(BATCH_TOKENS / inputs.sizes[split.train].mean(), rows / FEWEST_BATCHES)
     batch_size = int(np.clip(2 ** np.floor(np.log2(size)), *BATCH_SIZES))
-    trained = sum(next(block.parameters()).requires_grad for block in backbone.blocks)
     # Fewer rows give a noisier gradient, which calls for shorter steps.
     caution = min(1, (recipe.batch_size or batch_size) / BATCH_SIZES[1]) ** 0.5
     return Schedule.planned(
         recipe,
         rows,
         batch_size=batch_size,
-        learning_rate=backbone.learning_rate(trained) * caution,
+        learning_rate=rate * caution,
         steps=FEWEST_STEPS,
         epochs=FEWEST_EPOCHS,
     )

@@ -14,5 +14,5 @@ build = probe.build
 
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
-    backbone = copy.deepcopy(features.pretrained().backbone).requires_grad_()
-    return fine_tune(backbone, features, split, task, recipe)
+    encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders).requires_grad_()
+    return fine_tune(encoders, features, split, task, recipe, cached={})

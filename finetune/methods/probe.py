@@ -14,12 +14,14 @@ def build(task: Task, settings: Settings) -> Head:
     return LinearHead(outputs=task.width, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
-    backbone, preprocessor, _ = features.pretrained()
-    lesson = features.lesson(features.embeddings(), split, task)
+def fit(
+    features: Features, split: Split, task: Task, recipe: Recipe, *, joined: bool = False
+) -> Fitted:
+    encoders, preprocessor, _ = features.pretrained(split, joined=joined)
+    lesson = features.lesson(features.embeddings(split, joined=joined), split, task)
     # top and full start from this head, so it is solved once for all three.
-    head, outputs, search = features.once(
-        ("probe", split.train.tobytes()),
+    head, outputs, search = features.cache.once(
+        ("probe", joined and features.has_pairs, split.train.tobytes()),
         lambda: solve_head(lesson, recipe, features.hardware, per_column=True),
     )
-    return Fitted(preprocessor, Network(backbone, head), outputs, search)
+    return Fitted(preprocessor, Network(encoders, head), outputs, search)

@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.encoding.inputs import Settings, moved
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
 from topwork.finetune.fitted import Choice, Fitted, Search
 from topwork.finetune.network import Head, Network, Scaler
 from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task
+from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.training.ridge import root_of
 
 MOST_SUPPORT_VECTORS = 4_096
 MOST_ROWS_TO_SEARCH_GAMMA = 2_048
@@ -34,12 +35,12 @@ class KernelHead(Head):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, features: int, outputs: int, vectors: int, gamma: float) -> None:
+    def __init__(self, task: Task, features: int, vectors: int, gamma: float) -> None:
         super().__init__(features=features, vectors=vectors, gamma=gamma)
-        self.scaler = Scaler(features)
+        self.task, self.scaler = task, Scaler(features)
         self.register_buffer("vectors", torch.zeros(vectors, features))
-        self.register_buffer("weight", torch.zeros(vectors, outputs))
-        self.register_buffer("bias", torch.zeros(outputs))
+        self.register_buffer("weight", torch.zeros(vectors, task.width))
+        self.register_buffer("bias", torch.zeros(task.width))
 
     def kernel(self, scaled: Tensor) -> Tensor:
         distances = torch.addmm(self.vectors.square().sum(1), scaled, self.vectors.T, alpha=-2)
@@ -47,25 +48,27 @@ class KernelHead(Head):
         return distances.clamp_(min=0).mul_(-self.settings["gamma"] / scaled.shape[1]).exp_()
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.kernel(self.scaler(features)) @ self.weight + self.bias
+        return self.task.outputs_near(self.kernel(self.scaler(features)) @ self.weight + self.bias)
 
 
 def build(task: Task, settings: Settings) -> Head:
-    return KernelHead(outputs=task.width, **settings)
+    return KernelHead(task, **settings)
 
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
-    backbone, preprocessor, _ = features.pretrained()
-    lesson = features.lesson(features.embeddings(), split, task)
+    encoders, preprocessor, _ = features.pretrained(split)
+    lesson = features.lesson(features.embeddings(split), split, task)
     train, validation = lesson.matrices(features.hardware)
     assert isinstance(train, Tensor)
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(recipe.seed))
-    train, targets = train[order], task.as_vectors(lesson.train_targets[order]).to(train.device)
+    train, truth = train[order], moved(lesson.training.take(order), train.device)
 
     def search_over(gammas: Sequence[float], rows: int) -> tuple[KernelHead, Tensor, Search]:
         search = Search()
         for gamma in tracked("solving", gammas):
-            for penalty, head in solve(train[:rows], targets[:rows], gamma, PENALTIES):
+            for penalty, head in solve(
+                task, train[:rows], truth.take(torch.arange(rows)), gamma, PENALTIES
+            ):
                 outputs = head(validation).cpu()
                 choice: Choice = {"gamma": gamma, "penalty": penalty, "rows": rows}
                 if search.add(choice, lesson.judge(outputs)):
@@ -76,42 +79,36 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     if len(train) > MOST_ROWS_TO_SEARCH_GAMMA:
         head, outputs, final = search_over([head.settings["gamma"]], len(train))
         search = Search(search.trials + final.trials, len(search.trials) + final.chosen)
-    return Fitted(preprocessor, Network(backbone, head), outputs, search)
+    return Fitted(preprocessor, Network(encoders, head), outputs, search)
 
 
 def solve(
-    rows: Tensor, targets: Tensor, gamma: float, penalties: Sequence[float]
+    task: Task, rows: Tensor, truth: Truth, gamma: float, penalties: Sequence[float]
 ) -> Iterator[tuple[float, KernelHead]]:
     """One head, solved for each penalty in turn. The first rows are the support vectors."""
     count = min(len(rows), MOST_SUPPORT_VECTORS)
-    head = KernelHead(rows.shape[1], targets.shape[1], count, gamma).to(rows.device)
+    head = KernelHead(task, rows.shape[1], count, gamma).to(rows.device)
     head.scaler.fit(rows, per_column=True)
-    head.vectors, head.bias = head.scaler(rows[:count]), targets.mean(0)
+    targets = task.as_vectors(truth.targets)
+    head.vectors, head.bias = head.scaler(rows[:count]), truth.mean(targets)
     targets = targets - head.bias
     kernel = head.kernel(head.vectors)
     if count == len(rows):
         for penalty in penalties:
-            head.weight = torch.cholesky_solve(targets, _root(kernel, penalty))
+            head.weight = torch.cholesky_solve(targets, root_of(kernel, penalty / truth.weights))
             yield penalty, head
         return
 
     # Ridge regression on features whose products approximate the kernel.
-    root = _root(kernel, JITTER)
+    root = root_of(kernel, JITTER)
     gram, moments = kernel.zero_(), torch.zeros_like(head.weight)
-    for some, their_targets in zip(
-        rows.split(ROWS_AT_ONCE), targets.split(ROWS_AT_ONCE), strict=True
-    ):
+    pieces = (each.split(ROWS_AT_ONCE) for each in (rows, targets, truth.weights))
+    for some, their_targets, weights in zip(*pieces, strict=True):
         mapped = torch.linalg.solve_triangular(root, head.kernel(head.scaler(some)).T, upper=False)
-        gram.addmm_(mapped, mapped.T)
-        moments.addmm_(mapped, their_targets)
+        weighted = mapped * weights
+        gram.addmm_(weighted, mapped.T)
+        moments.addmm_(weighted, their_targets)
     for penalty in penalties:
-        ridge = torch.cholesky_solve(moments, _root(gram, penalty + JITTER * len(rows) / count))
+        ridge = torch.cholesky_solve(moments, root_of(gram, penalty + JITTER * len(rows) / count))
         head.weight = torch.linalg.solve_triangular(root.T, ridge, upper=True)
         yield penalty, head
-
-
-def _root(matrix: Tensor, ridge: float) -> Tensor:
-    shifted = matrix.clone()
-    shifted.diagonal().add_(ridge)
-    root: Tensor = torch.linalg.cholesky(shifted)
-    return root

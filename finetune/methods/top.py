@@ -14,8 +14,9 @@ build = probe.build
 
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
-    backbone = copy.deepcopy(features.pretrained().backbone)
-    for block in backbone.blocks[features.frozen_blocks() :]:
-        block.requires_grad_()
+    encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders)
+    for modality, backbone in encoders.backbones.items():
+        for block in backbone.blocks[-features.top_blocks(modality) :]:
+            block.requires_grad_()
     # The frozen blocks give the same output every epoch, so they run once where they can.
-    return fine_tune(backbone, features, split, task, recipe, features.take_frozen_outputs())
+    return fine_tune(encoders, features, split, task, recipe, features.take_frozen_outputs())

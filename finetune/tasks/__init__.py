@@ -1,16 +1,20 @@
 """Kinds of target, one file each. No code outside this folder branches on the kind."""
 
-import numpy as np
-
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks.base import Judgement, Task
+from topwork.finetune.tasks.base import Judgement, Task, Truth
+from topwork.finetune.tasks.binary import Binary
 from topwork.finetune.tasks.classification import Classification
+from topwork.finetune.tasks.inference import infer
+from topwork.finetune.tasks.label_sets import LabelSets
+from topwork.finetune.tasks.probability import Probability
+from topwork.finetune.tasks.regression import Regression
 
-__all__ = ["KINDS", "Judgement", "Task", "infer_task"]
+__all__ = ["KINDS", "Judgement", "Task", "Truth", "infer"]
 
-KINDS: dict[str, type[Task]] = {"classification": Classification}
-
-
-def infer_task(labels: np.ndarray, column: str, recipe: Recipe) -> Task:
-    """The task that the training labels pose."""
-    return Classification.from_labels(labels, column, recipe)
+KINDS: dict[str, type[Task]] = {
+    "classes": Classification,
+    "two classes": Binary,
+    "label sets": LabelSets,
+    "quantities": Regression,
+    "probabilities": Probability,
+}
+"""By their names in a saved model."""

@@ -1,13 +1,36 @@
 """What every kind of target provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
+import torch
 from torch import Tensor
 
-from topwork.finetune.examples import Split
+from topwork.finetune import metrics
+from topwork.finetune.errors import InputError, listed
+from topwork.finetune.examples import Examples, Notation, Rows, Split
+from topwork.finetune.recipe import Recipe
+
+Scores = dict[str, np.ndarray]
+
+
+class Truth(NamedTuple):
+    """What some rows should be given, and how much each counts."""
+
+    targets: Tensor
+    weights: Tensor
+
+    def take(self, rows: Rows | Tensor) -> "Truth":
+        return Truth(self.targets[rows], self.weights[rows])
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of one value, or one vector, for each row."""
+        weights = self.weights.to(values)
+        return weights @ values / weights.sum()
 
 
 class Judgement(NamedTuple):
@@ -15,11 +38,12 @@ class Judgement(NamedTuple):
 
     score: float
     loss: float
+    metric: str
 
     @property
     def rank(self) -> tuple[float, float]:
         """Higher is better. The loss settles ties, which are common on few rows."""
-        return self.score, -self.loss
+        return metrics.sign(self.metric) * self.score, -self.loss
 
 
 @dataclass(frozen=True)
@@ -27,68 +51,147 @@ class Task(ABC):
     """The user's `labels` are encoded as `targets`; a network's `outputs` become `decisions`."""
 
     kind: ClassVar[str]
+    METRICS: ClassVar[tuple[str, ...]]
+    """Those that can choose a model."""
+    OPTIONS: ClassVar[tuple[str, ...]] = ()
+    """The options that only some kinds take, and this one does."""
     metric: str
-    classes: tuple[str, ...]
+    names: Sequence[str]
+    """What each output stands for."""
 
     @property
     def width(self) -> int:
-        """The number of outputs."""
-        return len(self.classes)
+        return len(self.names)
+
+    @property
+    def classes(self) -> list[str]:
+        return []
+
+    @property
+    def positive_class(self) -> str | None:
+        return None
+
+    @property
+    def rule(self) -> dict[str, float]:
+        """The decision rule's settings that users may want to know."""
+        return {}
+
+    # From the user's cells to targets.
+
+    @classmethod
+    @abstractmethod
+    def read(cls, examples: Examples, columns: Sequence[str], notation: Notation) -> pa.Array:
+        """Each row's label, or null where it has none."""
+
+    @classmethod
+    @abstractmethod
+    def strata(cls, labels: np.ndarray) -> np.ndarray:
+        """Whole numbers that the split keeps in proportion."""
+
+    @classmethod
+    @abstractmethod
+    def from_labels(cls, labels: np.ndarray, columns: Sequence[str], recipe: Recipe) -> Self:
+        """The task that the training labels pose."""
+
+    @classmethod
+    def chosen_metric(cls, recipe: Recipe, default: str) -> str:
+        metric = (recipe.metric or default).lower().replace("-", "_")
+        if metric not in cls.METRICS:
+            known = listed(cls.METRICS, len(cls.METRICS))
+            raise InputError(f"--metric cannot be {recipe.metric} for this target. Use {known}.")
+        return metric
 
     @abstractmethod
     def encode(self, labels: np.ndarray) -> Tensor: ...
 
-    @abstractmethod
-    def strata(self, labels: np.ndarray) -> np.ndarray:
-        """Whole numbers that the split keeps in proportion."""
+    def truth(self, examples: Examples) -> Truth:
+        weights = torch.tensor(examples.fact("weight"), dtype=torch.float32)
+        return Truth(self.encode(examples.fact("label")), weights)
 
-    @abstractmethod
-    def review(self, labels: np.ndarray, split: Split) -> None:
+    def unknown(self, labels: np.ndarray) -> list[str]:
+        """The labels that can never be predicted."""
+        return []
+
+    def review(self, labels: np.ndarray, split: Split) -> None:  # noqa: B027 - It is optional.
         """Give notice of what the split leaves untrained or unscored."""
 
-    @abstractmethod
+    # Learning.
+
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether the loss is half the squared distance from the outputs to `as_vectors`."""
+        return False
+
+    def emphasised(self, truth: Truth) -> Truth:
+        """The weights that a loss should give these rows."""
+        return truth
+
     def as_vectors(self, targets: Tensor) -> Tensor:
         """Targets in a form that can be averaged, [rows, width]."""
+        return targets
 
     @abstractmethod
     def outputs_for(self, means: Tensor) -> Tensor:
         """The outputs that predict these averages of `as_vectors`."""
 
+    def outputs_near(self, estimates: Tensor) -> Tensor:
+        """The same for least-squares estimates, which can stray beyond any average."""
+        return self.outputs_for(estimates)
+
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        """The loss of each training row."""
+        """The loss of each training row. Only one class to a row is smoothed."""
 
     @abstractmethod
-    def calibrated(self, outputs: Tensor, targets: Tensor) -> Self:
-        """This task with its decision rule fitted to one model's validation outputs."""
+    def curvature(self, outputs: Tensor) -> Tensor:
+        """About the loss's second derivative in each output."""
 
-    @abstractmethod
-    def held_out_loss(self, outputs: Tensor, targets: Tensor) -> float:
-        """The mean loss after calibration, which compares fairly across models."""
+    # From one model's outputs to decisions.
+
+    def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
+        """This task with its probabilities fitted to validation outputs."""
+        return self
+
+    def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
+        """This task with its thresholds or intervals fitted to validation outputs."""
+        return self
+
+    def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
+        return self.emphasised(truth).mean(self.loss(outputs, truth.targets)).item()
 
     @abstractmethod
     def decide(self, outputs: Tensor) -> np.ndarray:
-        """Decisions, in the same form as targets."""
+        """All that the metrics need to know of each row's outputs."""
 
     @abstractmethod
-    def decode(self, outputs: Tensor, *, probabilities: bool) -> dict[str, np.ndarray]:
+    def decode(self, outputs: Tensor, *, probabilities: bool) -> dict[str, pa.Array]:
         """The columns of a table of predictions."""
 
+    def predictions(self, decoded: pa.Table) -> np.ndarray:
+        return np.fromiter(decoded["prediction"].to_pylist(), object, len(decoded))
+
+    # Scoring.
+
     @abstractmethod
-    def metrics(
-        self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    def metrics(self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray) -> Scores:
         """Every metric, once for each of the weightings of the rows in [weightings, rows]."""
 
-    @abstractmethod
-    def mistakes(self, targets: np.ndarray) -> np.ndarray:
-        """A wrong decision for each target. Intervals use it to doubt a perfect score."""
+    def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The best and the worst decision for each target, if there is a worst."""
+        return None
 
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
-        evenly = np.ones((1, len(targets)))
-        metrics = self.metrics(targets.numpy(), self.decide(outputs), evenly)
-        return {name: float(values[0]) for name, values in metrics.items()}
+    def scores(self, outputs: Tensor, truth: Truth) -> dict[str, float]:
+        weights = truth.weights.double().numpy()[None]
+        found = self.metrics(truth.targets.numpy(), self.decide(outputs), weights)
+        return {name: float(values[0]) for name, values in found.items()}
 
-    def judge(self, outputs: Tensor, targets: Tensor) -> Judgement:
-        score = self.scores(outputs, targets)[self.metric]
-        return Judgement(score, self.held_out_loss(outputs, targets))
+    def judge(self, outputs: Tensor, truth: Truth) -> Judgement:
+        """As the model would score once finished, which compares fairly across models."""
+        task = self.calibrated(outputs, truth).with_rule(outputs, truth)
+        score = task.scores(outputs, truth)[self.metric]
+        return Judgement(score, task.held_out_loss(outputs, truth), self.metric)
+
+
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Zero where there is nothing to divide by."""
+    return np.asarray(above / np.where(below > 0, below, np.inf))

@@ -18,17 +18,14 @@ def shuffled(inputs: Inputs, rows: Rows, size: int, rng: np.random.Generator) ->
     return [batches[index] for index in rng.permutation(len(batches))]
 
 
-def longest_first(
-    sizes: np.ndarray, budget: int, most_rows: int, *, can_pad: bool = True
-) -> list[Rows]:
+def longest_first(sizes: np.ndarray, budget: int, most_rows: int) -> list[Rows]:
     """Batches of rows of like size. Each is within the budget once padded, or has one row."""
     order = np.argsort(-sizes, kind="stable")
     batches, start = [], 0
     while start < len(order):
         count = min(most_rows, max(1, budget // sizes[order[start]]))
-        batch = order[start : start + count]
-        batches.append(batch if can_pad else batch[sizes[batch] == sizes[batch[0]]])
-        start += len(batches[-1])
+        batches.append(order[start : start + count])
+        start += count
     return batches
 
 

@@ -23,7 +23,7 @@ def outputs_of(
     """The outputs in the order of `rows`, in fp32 on the CPU."""
     network.eval()
     budget = GPU_BATCH_TOKENS if hardware.is_cuda else CPU_BATCH_TOKENS
-    batches = longest_first(inputs.sizes[rows], budget, MOST_BATCH_ROWS, can_pad=inputs.can_pad)
+    batches = longest_first(inputs.sizes[rows], budget, MOST_BATCH_ROWS if inputs.can_pad else 1)
     outputs = None
     with hardware.autocast():
         for places in tracked(stage, batches) if stage else batches:

@@ -1,6 +1,7 @@
 """What a method is asked to learn."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -8,26 +9,38 @@ from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Inputs, moved
 from topwork.finetune.examples import Split
 from topwork.finetune.hardware import Hardware
-from topwork.finetune.tasks import Judgement, Task
+from topwork.finetune.tasks import Judgement, Task, Truth
 
 
 @dataclass(frozen=True)
 class Lesson:
     inputs: Inputs
-    targets: Tensor
+    truth: Truth
     split: Split
     task: Task
 
-    @property
-    def train_targets(self) -> Tensor:
-        return self.targets[self.split.train]
+    @cached_property
+    def emphasised(self) -> Truth:
+        """Every row, weighted as a loss should weigh it. The training rows' mean weight is 1."""
+        targets, weights = self.task.emphasised(self.truth)
+        return Truth(targets, weights / weights[self.split.train].mean())
 
-    @property
-    def validation_targets(self) -> Tensor:
-        return self.targets[self.split.validation]
+    @cached_property
+    def training(self) -> Truth:
+        return self.emphasised.take(self.split.train)
+
+    @cached_property
+    def validation(self) -> Truth:
+        return self.truth.take(self.split.validation)
+
+    def constant_output(self) -> Tensor:
+        """The best that can be said of a row without looking at it."""
+        return self.task.outputs_for(
+            self.training.mean(self.task.as_vectors(self.training.targets))
+        )
 
     def judge(self, validation_outputs: Tensor) -> Judgement:
-        return self.task.judge(validation_outputs, self.validation_targets)
+        return self.task.judge(validation_outputs, self.validation)
 
     def matrices(self, hardware: Hardware) -> tuple[Matrix, Matrix]:
         """The training and the validation rows, each whole, for inputs that are vectors."""

@@ -1,4 +1,4 @@
-"""Fit a linear head with L-BFGS, choosing its penalty on validation rows."""
+"""Fit a linear head, in closed form or by L-BFGS, choosing its penalty on validation rows."""
 
 import copy
 from collections.abc import Callable
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from topwork.finetune.encoding.bags import Matrix, squared_norms
+from topwork.finetune.encoding.inputs import moved
 from topwork.finetune.events import tracked
 from topwork.finetune.fitted import Search
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import LinearHead
 from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task
+from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.training import ridge
 from topwork.finetune.training.lesson import Lesson
 
 INVERSE_PENALTIES = (0.3, 1, 3, 10, 30, 100, 300, 1_000)
@@ -35,14 +37,20 @@ def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column
     head = LinearHead(train.shape[1], lesson.task.width).to(hardware.device)
     head.scaler.fit(train, per_column=per_column)
     train = head.scaler(train)
-    targets = lesson.train_targets.to(hardware.device)
-    unit = squared_norms(train).mean().item() / len(targets)
+    head.bias.detach().copy_(lesson.constant_output())
+    truth = moved(lesson.training, hardware.device)
+    is_ridge = lesson.task.is_least_squares and not recipe.l1 and ridge.is_practical(train)
+    exact = ridge.Ridge(train, truth) if is_ridge else None
+    unit = squared_norms(train).mean().item() / train.shape[0]
     is_given = recipe.l2 is not None or recipe.l1 > 0
     penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
 
     search, solutions = Search(), []
     for l2 in tracked("solving", penalties):
-        minimise(head, train, targets, lesson.task, recipe.l1, l2)
+        if exact:
+            exact.solve(head, l2)
+        else:
+            minimise(head, train, truth, lesson.task, recipe.l1, l2)
         with torch.no_grad():
             outputs = head(validation).cpu()
         solutions.append((copy.deepcopy(head), outputs))
@@ -56,7 +64,7 @@ def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column
 
 
 def minimise(
-    head: LinearHead, features: Matrix, targets: Tensor, task: Task, l1: float, l2: float
+    head: LinearHead, features: Matrix, truth: Truth, task: Task, l1: float, l2: float
 ) -> None:
     """Minimise the mean loss + l1 * |W| + l2 / 2 * W², from the head's present weights."""
     times = _multiplier(features)
@@ -75,7 +83,8 @@ def minimise(
     def objective() -> Tensor:
         optimizer.zero_grad()
         weight = head.weight * gains if l1 else head.weight
-        loss = task.loss(times(weight) + head.bias, targets).mean() + l2 / 2 * weight.square().sum()
+        losses = task.loss(times(weight) + head.bias, truth.targets)
+        loss = truth.mean(losses) + l2 / 2 * weight.square().sum()
         if l1:
             loss = loss + l1 / 2 * (head.weight.square().sum() + gains.square().sum())
         loss.backward()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -28,19 +28,21 @@ def train(
     recipe: Recipe,
     hardware: Hardware,
     start: Tensor | None = None,
+    shares: Mapping[Tensor, float] | None = None,
 ) -> tuple[History, Tensor]:
     """Train, and leave the network at its best epoch. Return that epoch's validation outputs.
 
     `start` is the network's validation outputs before training, if it is to count as epoch 0.
+    `shares` gives some weights only a share of the learning rate.
     """
-    stepper = Stepper(network, lesson.task, schedule, recipe, hardware)
+    stepper = Stepper(network, lesson.task, schedule, recipe, hardware, shares or {})
     best = _Best(stepper.weights, lesson)
     epochs = [] if start is None else [best.consider(0, start, None, 0.0)]
     for number, batches, noise in _stretches(lesson, schedule, recipe):
         started = time.perf_counter()
         network.train()
-        for rows in tracked(schedule.describe(number), batches):
-            stepper.step(lesson.inputs.batch(rows, noise), lesson.targets[rows])
+        for rows in tracked(_stage(number, schedule), batches):
+            stepper.step(lesson.inputs.batch(rows, noise), lesson.emphasised.take(rows))
         loss = stepper.take_loss()
         with stepper.averaged():
             outputs = outputs_of(network, lesson.inputs, lesson.split.validation, hardware)
@@ -51,6 +53,11 @@ def train(
             break
     best.restore()
     return History(schedule, epochs, best.epoch), best.outputs
+
+
+def _stage(epochs_done: float, schedule: Schedule) -> str:
+    lengths = dict.fromkeys([schedule.fewest_epochs, schedule.most_epochs])
+    return f"epoch {epochs_done:g} of {' to '.join(map(str, lengths))}"
 
 
 def _stretches(

@@ -13,6 +13,7 @@ LEAST_GAIN = 1 / 8
 """Training goes on while, at the pace of its last third, twice as much of it would take this
 share off the validation loss."""
 MOST_OVER_FEWEST_EPOCHS = 4
+LAST_HALVED_EPOCH = 4
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,10 @@ class Schedule:
 
     def checks_halfway(self, epoch: int) -> bool:
         """Where one more epoch would be a large part of the run, it may stop after half of one."""
-        return self.fewest_epochs < self.most_epochs and self.fewest_epochs <= epoch <= 4
-
-    def describe(self, epochs_done: float) -> str:
-        if self.fewest_epochs == self.most_epochs:
-            return f"epoch {epochs_done:g} of {self.most_epochs}"
-        return f"epoch {epochs_done:g} of {self.fewest_epochs} to {self.most_epochs}"
+        return (
+            self.fewest_epochs < self.most_epochs
+            and self.fewest_epochs <= epoch <= LAST_HALVED_EPOCH
+        )
 
     def rate_at(self, step: int) -> float:
         return self.learning_rate * min(1, (step + 1) / WARM_UP_STEPS)

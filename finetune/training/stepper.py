@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from topwork.finetune.errors import Diverged
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task
+from topwork.finetune.tasks import Task, Truth
 from topwork.finetune.training.schedule import Schedule
 
 MOST_GRADIENT_NORM = 1.0
@@ -29,10 +29,18 @@ STEPS_BETWEEN_LOSS_READS = 50
 
 class Stepper:
     def __init__(
-        self, network: Network, task: Task, schedule: Schedule, recipe: Recipe, hardware: Hardware
+        self,
+        network: Network,
+        task: Task,
+        schedule: Schedule,
+        recipe: Recipe,
+        hardware: Hardware,
+        shares: Mapping[Tensor, float],
     ) -> None:
-        shares = network.rate_shares()
-        self.weights = list(shares)
+        self.weights: list[Tensor] = [
+            weight for weight in network.parameters() if weight.requires_grad
+        ]
+        shares = {weight: shares.get(weight, 1.0) for weight in self.weights}
         self._network, self._task, self._schedule = network, task, schedule
         self._recipe, self._hardware, self._accelerator = recipe, hardware, _accelerator(hardware)
         self._averages = [weight.detach().clone() for weight in self.weights]
@@ -41,11 +49,12 @@ class Stepper:
         optimizer = torch.optim.AdamW(_groups(shares, recipe.weight_decay), fused=True)
         self._optimizer = self._accelerator.prepare_optimizer(optimizer, device_placement=False)
 
-    def step(self, batch: Batch, targets: Tensor) -> None:
+    def step(self, batch: Batch, truth: Truth) -> None:
         device = self._hardware.device
         with self._accelerator.autocast():
             outputs = self._network(moved(batch, device))
-        loss = self._task.loss(outputs, moved(targets, device), LABEL_SMOOTHING).sum()
+        targets, weights = moved(truth, device)
+        loss = weights @ self._task.loss(outputs, targets, LABEL_SMOOTHING)
         # Dividing by the full batch size gives the rows of a short last batch no extra weight.
         self._accelerator.backward(loss / self._schedule.batch_size + self._penalty())
         self._accelerator.clip_grad_norm_(self.weights, MOST_GRADIENT_NORM)
@@ -104,7 +113,7 @@ class Stepper:
         return penalty
 
 
-def _groups(shares: dict[Tensor, float], weight_decay: float) -> list[dict[str, Any]]:
+def _groups(shares: Mapping[Tensor, float], weight_decay: float) -> list[dict[str, Any]]:
     """Biases and scales get no weight decay."""
     alike = defaultdict(list)
     for weight, share in shares.items():

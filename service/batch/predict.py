@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from topwork.finetune.data import sources
 from topwork.finetune.data.images import IMAGE
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
@@ -30,7 +31,8 @@ def labelled_table(
     model: Model, data: object, *, probabilities: bool, keep: Sequence[str]
 ) -> pa.Table:
     """The input's own columns, then the predictions, row for row."""
-    examples = model.examples_of(Path(data) if isinstance(data, str) else data)
+    is_place = isinstance(data, str)
+    examples = sources.read(data, model.roles.inputs) if is_place else model.examples_of(data)
     kept = list(dict.fromkeys(map(examples.require, keep))) or _own_columns(examples)
     outputs = model.outputs(examples)
     if outputs.errors:

@@ -63,7 +63,8 @@ def write_table(table: pa.Table, path: Path) -> None:
 
 def _inert(value: object) -> str:
     """A spreadsheet would run a cell such as =A1. After an apostrophe it is text."""
-    text = as_text(value)
+    are_labels = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    text = "|".join(value) if isinstance(value, list) and are_labels else as_text(value)
     return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
 
 

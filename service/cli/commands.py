@@ -12,7 +12,7 @@ from topwork.finetune.recipe import Device, Precision, Recipe
 
 app = App(
     name="topwork",
-    help="Find out what transfer learning is worth on your texts or images, and get the models.",
+    help="See what transfer learning is worth on your texts, images or rows, and get the models.",
     default_parameter=Parameter(negative=(), show_default=False),
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
@@ -24,9 +24,9 @@ app = App(
 class Files:
     out: Path | None = None
     """The run folder. Default: under runs/, named after the data."""
-    test: Path | None = None
+    test: str | None = None
     """Rows to score on. Default: held out from the data."""
-    validation: Path | None = None
+    validation: str | None = None
     """Rows to choose by. Default: held out from the data."""
     config: Path | None = None
     """A TOML file of options. Flags win over it."""
@@ -40,22 +40,22 @@ Options = Annotated[Recipe | None, Parameter(name="*", group="Options")]
 
 
 @app.command(sort_key=0)
-def compare(data: Path, /, *, files: Files | None = None, recipe: Options = None) -> None:
+def compare(data: str, /, *, files: Files | None = None, recipe: Options = None) -> None:
     """Train baselines and each depth of transfer, and say what each was worth.
 
     Args:
-        data: A CSV, TSV, JSON Lines or Parquet file, or a folder or zip of class folders.
+        data: A table (CSV, Excel, JSON, Parquet), a folder or archive, or hf://OWNER/NAME.
     """
     _train(data, files or Files(), _given(recipe))
 
 
 @app.command(sort_key=1)
-def fit(data: Path, /, *, method: str, files: Files | None = None, recipe: Options = None) -> None:
+def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Options = None) -> None:
     """Train one method.
 
     Args:
-        data: A CSV, TSV, JSON Lines or Parquet file, or a folder or zip of class folders.
-        method: constant, linear, knn, mlp, probe, svm, top or full.
+        data: A table (CSV, Excel, JSON, Parquet), a folder or archive, or hf://OWNER/NAME.
+        method: constant, linear, knn, mlp, trees, probe, svm, top or full.
     """
     from topwork.service.api import with_one_method
 
@@ -65,7 +65,7 @@ def fit(data: Path, /, *, method: str, files: Files | None = None, recipe: Optio
 @app.command(sort_key=2)
 def predict(
     model: Path,
-    data: Path,
+    data: str,
     /,
     *,
     out: Path,
@@ -97,10 +97,10 @@ def predict(
 @app.command(sort_key=3)
 def evaluate(
     model: Path,
-    data: Path,
+    data: str,
     /,
     *,
-    label: str | None = None,
+    label: tuple[str, ...] = (),
     json: bool = False,
     device: Device = "auto",
     precision: Precision = "auto",
@@ -110,7 +110,7 @@ def evaluate(
     Args:
         model: A model folder, or a run folder for its best model.
         data: A table, or a folder or zip of class folders.
-        label: The column of true labels. Default: the one that the model was trained on.
+        label: A column of true labels; repeatable. Default: as in training.
         json: Print JSON.
         device: Where to compute. auto takes a GPU when there is one.
         precision: auto takes bf16 or fp16 where the hardware is faster with it.
@@ -129,6 +129,6 @@ def _given(recipe: Recipe | None) -> dict[str, Any]:
     return recipe.model_dump(exclude_unset=True) if recipe else {}
 
 
-def _train(data: Path, files: Files, options: dict[str, Any]) -> None:
+def _train(data: str, files: Files, options: dict[str, Any]) -> None:
     arguments = asdict(files) | options
     (topwork.plan if arguments.pop("dry_run") else topwork.compare)(data, **arguments)

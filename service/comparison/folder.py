@@ -20,7 +20,8 @@ DRAFT = ".unfinished"
 
 def default_for(data: object, *, overwrite: bool) -> Path:
     """runs/NAME, or the first of runs/NAME-2 and so on that is free."""
-    name = Path(data).resolve().stem if isinstance(data, str | os.PathLike) else "run"
+    is_named = isinstance(data, str | os.PathLike)
+    name = (Path(str(data)).resolve().name.partition(".")[0] if is_named else "") or "run"
     numbered = (f"{name}-{number}" for number in itertools.count(2))
     folders = (Path("runs", each) for each in itertools.chain([name], numbered))
     return next(folder for folder in folders if overwrite or not _entries(folder))

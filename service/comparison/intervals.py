@@ -1,60 +1,75 @@
 """95% intervals over the sampling of test rows, for a score and for a paired difference.
 
-Both use the Bayesian bootstrap: score the rows many times, under random weights. Half an imaginary
-row is added for each extreme outcome, so that a perfect score on a few rows is still uncertain.
-For accuracy, this is exactly Jeffreys' interval.
+Both use the Bayesian bootstrap: score the rows many times, under random weights. Where a decision
+has a best and a worst, half an imaginary row is added for each, so that a perfect score on a few
+rows is still uncertain. For accuracy, this is exactly Jeffreys' interval.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from topwork.finetune.tasks import Task
+from topwork.finetune import metrics
+from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.tasks.base import Scores
 from topwork.service.comparison.results import Interval
 
-DRAWS = 4_000
+DRAWS, FEWEST_DRAWS = 4_000, 1_000
+MOST_WEIGHTS_DRAWN = 8_000_000
+"""Many distinct rows get fewer draws."""
 DRAWS_AT_ONCE = 200
 
-Statistic = Callable[[np.ndarray, np.ndarray], dict[str, np.ndarray]]
-"""From outcomes, [columns, rows], and weights, [draws, rows], to each metric's draws."""
+Outcomes = Sequence[np.ndarray]
+"""The rows' targets, and then each model's decisions."""
+Statistic = Callable[[Outcomes, np.ndarray], Scores]
+"""From outcomes and weights, [draws, rows], to each metric's draws."""
 
 
-def score_intervals(task: Task, targets: np.ndarray, decisions: np.ndarray) -> dict[str, Interval]:
-    def scores(outcomes: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+def score_intervals(task: Task, truth: Truth, decisions: np.ndarray) -> dict[str, Interval]:
+    def scores(outcomes: Outcomes, weights: np.ndarray) -> Scores:
         return task.metrics(outcomes[0], outcomes[1], weights)
 
-    extremes = [[targets, targets], [targets, task.mistakes(targets)]]
-    return _intervals(scores, np.stack([targets, decisions]), np.hstack(extremes))
+    targets = truth.targets.numpy()
+    imagined = [[targets, extreme] for extreme in task.extremes(targets) or ()]
+    return _intervals(scores, [targets, decisions], imagined, truth.weights.numpy())
 
 
-def paired_interval(
-    task: Task, targets: np.ndarray, ours: np.ndarray, theirs: np.ndarray
-) -> Interval:
-    """Our score minus theirs, in the task's metric."""
+def paired_interval(task: Task, truth: Truth, ours: np.ndarray, theirs: np.ndarray) -> Interval:
+    """How much better our score is than theirs, in the task's metric."""
 
-    def difference(outcomes: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    def gain(outcomes: Outcomes, weights: np.ndarray) -> Scores:
         first, second = (task.metrics(outcomes[0], each, weights) for each in outcomes[1:])
-        return {task.metric: first[task.metric] - second[task.metric]}
+        return {task.metric: metrics.sign(task.metric) * (first[task.metric] - second[task.metric])}
 
-    wrong = task.mistakes(targets)
-    extremes = np.hstack([[targets, targets, wrong], [targets, wrong, targets]])
-    return _intervals(difference, np.stack([targets, ours, theirs]), extremes)[task.metric]
+    targets = truth.targets.numpy()
+    extremes = task.extremes(targets)
+    imagined = [[targets, *extremes], [targets, *extremes[::-1]]] if extremes else []
+    return _intervals(gain, [targets, ours, theirs], imagined, truth.weights.numpy())[task.metric]
 
 
 def _intervals(
-    statistic: Statistic, observed: np.ndarray, imagined: np.ndarray
+    statistic: Statistic, observed: Outcomes, imagined: Sequence[Outcomes], weights: np.ndarray
 ) -> dict[str, Interval]:
     """The imagined outcomes together count as one row."""
-    values = statistic(observed, np.ones((1, observed.shape[1])))
-    # Rows with the same outcome are weighted as one, which is exact and far quicker.
-    outcomes, kind_of = np.unique(np.hstack([observed, imagined]), axis=1, return_inverse=True)
-    each_counts = np.repeat([1, 1 / imagined.shape[1]], [observed.shape[1], imagined.shape[1]])
-    counts = np.bincount(kind_of.ravel(), each_counts)
-    centres = statistic(outcomes, counts[None])
-    rng = np.random.default_rng(0)
+    values, rows = statistic(observed, weights[None].astype(float)), len(weights)
+    every = [np.concatenate(each) for each in zip(observed, *imagined, strict=True)]
+    weights = np.concatenate([weights, np.full(rows * len(imagined), weights.mean())])
+    # Rows with the same outcome are drawn as one, which is exact and far quicker.
+    cells = np.hstack([each.reshape(len(weights), -1) for each in (*every, weights)]).astype(float)
+    keys = np.ascontiguousarray(cells).view(f"V{cells[0].nbytes}").ravel()
+    _, kept, kind_of = np.unique(keys, return_index=True, return_inverse=True)
+    shares = np.where(np.arange(len(keys)) < rows, 1, 1 / max(1, len(keys) - rows))
+    outcomes, weights, counts = (
+        [e[kept] for e in every],
+        weights[kept],
+        np.bincount(kind_of, shares),
+    )
+    centres = statistic(outcomes, (counts * weights)[None])
+    rng, size = np.random.default_rng(0), (DRAWS_AT_ONCE, len(counts))
+    count = min(DRAWS, max(FEWEST_DRAWS, MOST_WEIGHTS_DRAWN // len(counts)))
     batches = [
-        statistic(outcomes, rng.gamma(counts, size=(DRAWS_AT_ONCE, len(counts))) + 1e-300)
-        for _ in range(DRAWS // DRAWS_AT_ONCE)
+        statistic(outcomes, rng.gamma(counts, size=size) * weights + 1e-300)
+        for _ in range(count // DRAWS_AT_ONCE)
     ]
     intervals = {}
     for name, (value,) in values.items():

@@ -26,6 +26,9 @@ class Difference(Interval):
 class Target(BaseModel):
     kind: str
     classes: list[str]
+    labels: list[str]
+    """The columns that are predicted."""
+    positive: str | None = None
 
 
 class RowCounts(BaseModel):
@@ -68,6 +71,8 @@ class Scored(BaseModel):
     precision: str
     model: str
     predictions: str
+    rule: dict[str, float] = {}
+    """The thresholds on probabilities, where it has any."""
     search: dict[str, JsonValue] | None = None
     history: dict[str, JsonValue] | None = None
 
@@ -78,6 +83,11 @@ class Scored(BaseModel):
 
 class Failed(BaseModel):
     error: str
+    skipped: bool = False
+
+    @property
+    def state(self) -> str:
+        return "skipped" if self.skipped else "failed"
 
 
 class Results(Plan):

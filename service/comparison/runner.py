@@ -59,25 +59,37 @@ class Comparison:
         places = np.arange(len(self._seen))
         self._split = Split(places[: len(train)], places[len(train) :], places[:0])
         self._test = data.examples.take(test)
-        self._test_targets = data.task.encode(self._test.values(data.roles.label)).numpy()
+        self._test_truth = data.task.truth(self._test)
+        self._validation_truth = data.task.truth(data.examples.take(validation))
         self._features = {hardware: Features(self._seen, data.roles, recipe, hardware)}
-        self._families = {METHODS[name].family for name in recipe.methods}
+        self._families = {
+            METHODS[name].family
+            for name in recipe.methods
+            if not METHODS[name].obstacle(data.roles)
+        }
         self._decisions: dict[str, np.ndarray] = {}
 
     def load_what_is_needed(self) -> None:
         """Download and check everything now, so that a fault stops the run before any training."""
         features = self._features[self.hardware]
         if self._families - {"baseline"}:
-            features.frozen_blocks()
+            features.pretrained(self._split, joined="fine-tuned" in self._families)
+            for modality in features.backbone_names:
+                features.top_blocks(modality)
         if "baseline" in self._families:
             features.raw(self._split)
 
     def plan(self, notices: list[str]) -> Plan:
         data, recipe = self.data, self.recipe
-        backbone = self._features[self.hardware].backbone_name
+        backbone = " and ".join(self._features[self.hardware].backbone_names.values())
         sizes = {part: len(rows) for part, rows in data.split._asdict().items()}
         return Plan(
-            task=Target(kind=data.task.kind, classes=list(data.task.classes)),
+            task=Target(
+                kind=data.task.kind,
+                classes=data.task.classes,
+                labels=list(data.roles.labels),
+                positive=data.task.positive_class,
+            ),
             rows=RowCounts(**sizes, left_out=data.left_out),
             metric=data.task.metric,
             data=Data(
@@ -106,7 +118,7 @@ class Comparison:
             raise NothingTrained(f"No method gave a model. {'; '.join(reasons)}.")
 
         task = self.data.task
-        differences = verdict.differences(scored, task, self._test_targets, self._decisions)
+        differences = verdict.differences(scored, task, self._test_truth, self._decisions)
         results = Results(
             **self.plan(notices).model_dump(),
             best=verdict.best_of(scored, task.metric),
@@ -120,6 +132,8 @@ class Comparison:
         return results
 
     def _attempt(self, name: str, out: Path) -> Scored | Failed:
+        if obstacle := METHODS[name].obstacle(self.data.roles):
+            return Failed(error=obstacle, skipped=True)
         try:
             try:
                 return self._train_and_score(name, self.hardware, out)
@@ -137,14 +151,17 @@ class Comparison:
         if hardware not in self._features:
             self._features[hardware] = Features(self._seen, self.data.roles, self.recipe, hardware)
         features, task = self._features[hardware], self.data.task
-        with features.timing() as clock, torch.random.fork_rng([0] if hardware.is_cuda else []):
+        with (
+            features.cache.timing() as clock,
+            torch.random.fork_rng([0] if hardware.is_cuda else []),
+        ):
             torch.manual_seed(self.recipe.seed)
             fitted = METHODS[name].fit(features, self._split, task, self.recipe)
         if not fitted.outputs.isfinite().all():
             raise Diverged(f"its outputs are not finite numbers in {hardware.precision}")
-        targets = task.encode(self._seen.values(self.data.roles.label))[self._split.validation]
         if fitted.needs_calibration:
-            task = task.calibrated(fitted.outputs, targets)
+            task = task.calibrated(fitted.outputs, self._validation_truth)
+        task = task.with_rule(fitted.outputs, self._validation_truth)
 
         model_path = f"{folder.MODELS}/{name}"
         predictions_path = f"{folder.PREDICTIONS}/{name}.parquet"
@@ -153,13 +170,14 @@ class Comparison:
         seconds = self._predict_test_rows(name, out / model_path, hardware, out / predictions_path)
         return Scored(
             family=METHODS[name].family,
-            validation=task.scores(fitted.outputs, targets),
-            test=score_intervals(task, self._test_targets, self._decisions[name]),
+            validation=task.scores(fitted.outputs, self._validation_truth),
+            test=score_intervals(task, self._test_truth, self._decisions[name]),
             fit_seconds=round(clock.seconds, 3),
             predict_seconds=round(seconds, 3),
             precision=hardware.precision if fitted.network.encoder else "fp32",
             model=model_path,
             predictions=predictions_path,
+            rule=task.rule,
             search=asdict(fitted.search) if fitted.search else None,
             history=asdict(fitted.history) if fitted.history else None,
         )
@@ -172,9 +190,8 @@ class Comparison:
         seconds = time.perf_counter() - started
         self._decisions[name] = model.task.decide(outputs.values)
         table = model.tabulate(outputs, probabilities=True)
-        table = table.add_column(0, "label", self._test.table[self.data.roles.label])
-        for origin in "place", "source":
-            table = table.add_column(0, origin, self._test.origins[origin])
+        for fact in "label", "place", "source":
+            table = table.add_column(0, fact, self._test.facts[fact])
         write_table(table, file)
         return seconds
 
@@ -182,5 +199,4 @@ class Comparison:
         parts = np.empty(len(self.data.examples), object)
         for part, rows in self.data.split._asdict().items():
             parts[rows] = part
-        origins = self.data.examples.origins
-        return pa.table({"source": origins["source"], "place": origins["place"], "part": parts})
+        return self.data.examples.with_facts(part=parts).facts.select(["source", "place", "part"])

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 from rich import progress
 
+from topwork.finetune import metrics
 from topwork.finetune.errors import printable
 from topwork.finetune.events import Event, Notice, Progress, listening
 from topwork.service.comparison.results import Failed
 from topwork.service.comparison.runner import Finished, Started
 from topwork.service.report.terminal import console
-from topwork.service.report.wording import duration, metric_name, percent
+from topwork.service.report.wording import duration, figure
 
 SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -31,10 +32,11 @@ class Display:
                 self._say(f"Note: {text}", "yellow")
             case Started(method):
                 self._method = f"{method}: "
-            case Finished(_, Failed(error=error)):
+            case Finished(_, Failed(error=error, skipped=False)):
                 self._say(f"{self._method}failed: {error}", "red")
             case Finished(_, result, metric) if not isinstance(result, Failed):
-                score = f"{percent(result.validation[metric])} validation {metric_name(metric)}"
+                value = figure(metric, result.validation[metric])
+                score = f"{value} validation {metrics.title(metric)}"
                 self._say(f"{self._method}{score}, {duration(result.fit_seconds)}", "dim")
             case Progress():
                 self._advance(event)

@@ -1,15 +1,19 @@
 """Plans, results and scores, printed."""
 
 import shlex
+from collections import defaultdict
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from topwork.finetune import metrics
 from topwork.finetune.errors import counted, listed, printable
-from topwork.service.comparison.results import Evaluation, Failed, Plan, Results
-from topwork.service.report.wording import duration, metric_name, percent, span
+from topwork.service.comparison.results import Evaluation, Failed, Plan, Results, Target
+from topwork.service.report.wording import duration, figure, span
+
+MOST_COLUMNS_NAMED = 12
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -23,16 +27,16 @@ def say(text: str) -> None:
 
 
 def show_plan(plan: Plan) -> None:
-    rows, classes = plan.rows, plan.task.classes
-    roles = [f"{name} ({role})" for name, role in plan.data.columns.items()]
+    rows = plan.rows
     left_out = f"; {rows.left_out:,} left out" if rows.left_out else ""
     methods = plan.recipe["methods"]
+    cut = "by time" if plan.recipe["time"] else f"seed {plan.seed}"
     facts = {
         "Data": plan.data.name,
-        "Columns": listed(roles, 30),
-        "Task": f"{plan.task.kind}, {counted(len(classes), 'class')}: {listed(classes, 5)}",
+        "Columns": _columns(plan.data.columns),
+        "Task": f"{_task(plan.task)}; judged by {metrics.title(plan.metric)}",
         "Split": f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"
-        f"{left_out} (seed {plan.seed})",
+        f"{left_out} ({cut})",
         "Methods": ", ".join(map(str, methods)) if isinstance(methods, list) else None,
         "Backbone": plan.backbone,
         "Device": f"{plan.device}, {plan.precision}",
@@ -43,36 +47,59 @@ def show_plan(plan: Plan) -> None:
     say("")
 
 
+def _columns(roles: dict[str, str]) -> str:
+    """Each with its role, or by role where they are many."""
+    if len(roles) <= MOST_COLUMNS_NAMED:
+        return listed((f"{name} ({role})" for name, role in roles.items()), len(roles))
+    named = {role: [n for n in roles if roles[n] == role] for role in dict.fromkeys(roles.values())}
+    return "; ".join(f"{listed(names, 4)} ({role})" for role, names in named.items())
+
+
+def _task(task: Target) -> str:
+    if not task.classes:
+        return f"{task.kind} of {listed(task.labels, 5)}"
+    positive = f" ({task.positive} is positive)" if task.positive else ""
+    return (
+        f"{task.kind}, {counted(len(task.classes), 'class')}: {listed(task.classes, 5)}{positive}"
+    )
+
+
 def show_results(results: Results, folder: Path) -> None:
     table = Table("Method", "Kind", box=box.SIMPLE_HEAD, pad_edge=False)
     metric = results.metric
-    for heading in "Validation", f"Test {metric_name(metric)}", "95% interval", "Training":
+    for heading in "Validation", f"Test {metrics.title(metric)}", "95% interval", "Training":
         table.add_column(heading, justify="right")
     for name, method in results.methods.items():
         if isinstance(method, Failed):
-            table.add_row(name, "failed")
+            table.add_row(name, method.state)
             continue
         table.add_row(
             name,
             method.family,
-            percent(method.validation[metric]),
-            percent(method.test[metric].value),
-            span(method.test[metric]),
+            figure(metric, method.validation[metric]),
+            figure(metric, method.test[metric].value),
+            span(metric, method.test[metric]),
             duration(method.fit_seconds),
             style="bold" if name == results.best else None,
         )
     console().print(table)
+    absent = defaultdict(list)
     for name, method in results.methods.items():
         if isinstance(method, Failed):
-            say(f"{name} failed: {method.error}.")
+            absent[f"{method.state}: {method.error}."].append(name)
+    for reason, names in absent.items():
+        say(f"{listed(names)} {reason}")
     for sentence in results.verdict:
         say(sentence)
-    new = "new-images/" if "image" in results.data.columns.values() else "new.csv"
+    is_folder = results.data.columns.get("path", "").startswith("not used: file names")
+    new = "new-images/" if is_folder else "new.csv"
     command = f"topwork predict {shlex.quote(str(folder))} {new} --out labelled.csv"
     console().print(printable(f"\nNext: {command}"), soft_wrap=True)  # Unbroken, to be copied.
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
     say(f"{evaluation.method} on {counted(evaluation.rows, 'row')}:")
+    width = max(len(metrics.title(metric)) for metric in evaluation.scores)
     for metric, score in evaluation.scores.items():
-        say(f"  {metric_name(metric):<10}{percent(score.value):>6}  (95% interval {span(score)})")
+        name, value = metrics.title(metric), figure(metric, score.value)
+        say(f"  {name:<{width}} {value:>8}  (95% interval {span(metric, score)})")

@@ -1,26 +1,38 @@
 """Numbers as people read them."""
 
+import math
+
+from topwork.finetune import metrics
 from topwork.service.comparison.results import Interval
 
 
-def percent(share: float) -> str:
-    return f"{share:.1%}"
+def figure(metric: str, score: float) -> str:
+    if metrics.is_share(metric):
+        return f"{score:.1%}"
+    if metrics.sign(metric) > 0:
+        return f"{score:z.3f}"
+    # An error is in the user's units, so it gets three significant digits at least.
+    return f"{score:,.{max(0, 2 - math.floor(math.log10(score or 1)))}f}"
 
 
-def points(share: float) -> str:
-    """Percentage points, with a second decimal where one would show a real gap as zero."""
-    return f"{100 * share:.{2 if 0 < abs(share) < 5e-4 else 1}f}"
+def amount(metric: str, difference: float) -> str:
+    """In `unit`s. Points get a second decimal where one would show a real gap as zero."""
+    if metrics.is_share(metric):
+        return f"{100 * difference:.{2 if 0 < difference < 5e-4 else 1}f}"
+    return figure(metric, difference)
 
 
-def span(interval: Interval) -> str:
-    return f"{100 * interval.low:.1f} to {100 * interval.high:.1f}"
+def unit(metric: str) -> str:
+    return "points" if metrics.is_share(metric) else f"in {metrics.title(metric)}"
+
+
+def span(metric: str, interval: Interval) -> str:
+    return " to ".join(
+        figure(metric, end).removesuffix("%") for end in (interval.low, interval.high)
+    )
 
 
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def metric_name(metric: str) -> str:
-    return metric.replace("_f1", "-F1")

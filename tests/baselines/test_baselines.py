@@ -23,7 +23,7 @@ def test_neighbours_vote_as_in_scikit_learn(form, distance, monkeypatch):
     rows = (rng.random((140, 20)) * (rng.random((140, 20)) < 0.6)).astype(np.float32)
     stored, asked, targets = rows[:100], rows[100:], rng.integers(0, 3, 100)
     task = Classification("accuracy", (*"abc",))
-    head = knn.Neighbours(task, form(stored), torch.from_numpy(targets), 5, distance)
+    head = knn.Neighbours(task, form(stored), samples.evenly(targets), 5, distance)
     expected = KNeighborsClassifier(5, weights="distance", metric=distance).fit(stored, targets)
     np.testing.assert_allclose(
         head(form(asked)).softmax(1), expected.predict_proba(asked), atol=5e-3

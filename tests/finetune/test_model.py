@@ -58,7 +58,7 @@ def copied(text_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["head.safetensors", "backbone/model.safetensors", "tokenizer.json"]
+    "name", ["head.safetensors", "text-backbone/model.safetensors", "tokenizer.json"]
 )
 def test_a_model_with_a_damaged_file_is_refused(copied, name):
     (copied / name).write_bytes((copied / name).read_bytes()[:-4] + b"oops")

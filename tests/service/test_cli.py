@@ -46,7 +46,7 @@ def test_the_demo_tells_the_whole_story_and_labels_new_tickets(topwork):
         "compare --label team --out run --epochs 1", EXAMPLES / "tickets.csv"
     )
     assert status == 0
-    assert "message (text), team (label)" in out
+    assert "opened (date), channel (category), message (text), team (label)" in out
     assert "180 train, 60 validation, 60 test" in out
     assert "Next: topwork predict run " in out
     assert "full: " in err

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
-from topwork.finetune.tasks.classification import Classification
+from tests.samples import evenly
+from topwork.finetune.tasks import Classification, Regression
 from topwork.service.comparison import intervals, verdict
 from topwork.service.comparison.results import Interval, Scored
 
@@ -16,7 +17,9 @@ def decisions(targets, is_right):
 @pytest.mark.parametrize(("right", "rows"), [(15, 20), (90, 100), (2_870, 3_080)])
 def test_the_interval_for_accuracy_is_jeffreys(right, rows):
     targets = np.arange(rows) % 2
-    ours = intervals.score_intervals(TASK, targets, decisions(targets, np.arange(rows) < right))
+    ours = intervals.score_intervals(
+        TASK, evenly(targets), decisions(targets, np.arange(rows) < right)
+    )
     low, high = beta(right + 0.5, rows - right + 0.5).interval(0.95)
     accuracy = ours["accuracy"]
     assert accuracy.value == right / rows
@@ -25,7 +28,7 @@ def test_the_interval_for_accuracy_is_jeffreys(right, rows):
 
 def test_a_perfect_score_on_twenty_rows_is_still_uncertain():
     targets = np.arange(20) % 2
-    for interval in intervals.score_intervals(TASK, targets, targets).values():
+    for interval in intervals.score_intervals(TASK, evenly(targets), targets).values():
         assert interval.low < 0.93
         assert interval.value == interval.high == 1
 
@@ -38,9 +41,18 @@ def test_paired_intervals_cover_the_true_difference(monkeypatch):
         ours = rng.random(200)
         theirs = np.where(rng.random(200) < 0.7, ours, rng.random(200))
         pair = decisions(targets, ours < 0.85), decisions(targets, theirs < 0.8)
-        gap = intervals.paired_interval(TASK, targets, *pair)
+        gap = intervals.paired_interval(TASK, evenly(targets), *pair)
         covered.append(gap.low <= 0.05 <= gap.high)
     assert 0.91 <= np.mean(covered) <= 0.99
+
+
+def test_a_smaller_error_is_a_gain_and_its_interval_is_the_normal_one():
+    rng, task = np.random.default_rng(0), Regression("mae", ["price"], scales=[10.0])
+    targets, errors = rng.normal(size=(2_000, 1)), rng.normal(size=(2, 2_000, 1)) * [[[1]], [[2]]]
+    gap = intervals.paired_interval(task, evenly(targets), *np.stack([targets + errors] * 3, 2))
+    gains = 10 * (abs(errors[1]) - abs(errors[0]))
+    expected = gains.mean() + np.array([0, -1.96, 1.96]) * gains.std() / 2_000**0.5
+    assert [gap.value, gap.low, gap.high] == pytest.approx(expected, abs=0.06)
 
 
 def judged(**methods):
@@ -55,7 +67,7 @@ def judged(**methods):
             **dict.fromkeys(["fit_seconds", "predict_seconds"], 1),
             **dict.fromkeys(["precision", "model", "predictions"], ""),
         )
-    gaps = verdict.differences(scored, TASK, targets, decided)
+    gaps = verdict.differences(scored, TASK, evenly(targets), decided)
     return verdict.sentences(scored, gaps, "accuracy", 400)
 
 

@@ -14,9 +14,10 @@ from tests import samples
 from topwork.finetune import hub
 from topwork.finetune.backbones import base, text
 from topwork.finetune.backbones.frozen import FrozenOutputs
-from topwork.finetune.encoding import tokens
+from topwork.finetune.encoding import lines
 from topwork.finetune.encoding.inputs import Noise
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer
+from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.training.inference import outputs_of
 
@@ -72,7 +73,7 @@ def case(request):
 @pytest.fixture
 def calm(monkeypatch):
     """Asks for a training batch, but with no tokens dropped."""
-    monkeypatch.setattr(tokens, "TOKEN_DROPOUT", 0)
+    monkeypatch.setattr(lines, "TOKEN_DROPOUT", 0)
     return Noise(np.random.default_rng(0), augment=False)
 
 
@@ -101,6 +102,56 @@ def test_cached_frozen_blocks_match_the_plain_pass(case, calm):
     for weight in broken_below.blocks[0].parameters():
         weight.fill_(torch.nan)
     assert_close(cache.encoder(broken_below)(cache.batch(ROWS, calm)), plain)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+@torch.no_grad()
+def test_a_pair_is_read_as_its_tokenizer_would_lay_it_out(case, calm, joined):
+    name, backbone, _, plain = case
+    folder, pairs = hub.fetch(name, weights=True), [(TEXTS[0], TEXTS[1]), (TEXTS[4], TEXTS[0])]
+    preprocessor = TextPreprocessor(
+        BackboneTokenizer.of_backbone(folder, name), LIMIT, "", can_pad=True, joins_pairs=joined
+    )
+    inputs = preprocessor.encode(pa.table(list(zip(*pairs, strict=True)), ["a", "b"]), CPU)
+    inputs.can_pack = True
+    sides = plain[[0, 1, 4, 0]]
+    if joined:
+        tokenizer, sides = AutoTokenizer.from_pretrained(folder), []
+        for pair in pairs:
+            encoded = tokenizer(*pair, return_tensors="pt")
+            states = backbone.model(**encoded).last_hidden_state[0]
+            second = encoded.sequence_ids().index(1)
+            sides += [states[:second].mean(0), states[second:].mean(0)]
+        sides = torch.stack(sides)
+    u, v = (torch.nn.functional.normalize(sides[side::2]) for side in (0, 1))
+    for noise in None, calm:
+        ours = backbone(inputs.batch(np.arange(2), noise))
+        assert_close(ours, torch.cat([u, v, (u - v).abs(), u * v], dim=1))
+
+
+@torch.no_grad()
+def test_windows_are_pooled_over_all_their_tokens(tiny_text_backbone):
+    words = [*samples.WORDS["garden"], *samples.WORDS["money"]]
+    folder = hub.fetch(tiny_text_backbone, weights=True)
+    tokenizer = BackboneTokenizer.of_backbone(folder, "tiny")
+    backbone, preprocessor = text.load_pretrained(folder, "tiny", tokenizer, 7, windows=3)
+    inputs = preprocessor.encode(pa.table({"text": [" ".join(words[:n]) for n in (12, 16)]}), CPU)
+    windows = [" ".join(words[start : min(start + 5, 12)]) for start in (0, 5, 10)]
+    expected = torch.cat(plain_states(tiny_text_backbone, windows)).mean(0)
+    assert_close(outputs_of(backbone, inputs, np.arange(2), CPU)[0], expected)
+    assert inputs.truncated.tolist() == [False, True]
+
+
+def test_a_long_column_crowds_out_no_other(tiny_text_backbone):
+    tokenizer = BackboneTokenizer.of_backbone(hub.fetch(tiny_text_backbone, weights=True), "tiny")
+    table = pa.table({"a": ["rose " * 50], "b": [""], "c": ["bank loan"]})
+    ids = TextPreprocessor(tokenizer, 12, "", can_pad=True).encode(table, CPU).ids[:-1]
+    rose, bank, loan = tokenizer.encode(["rose bank loan"])[0]
+    assert [token for token in ids if token > 3] == [rose] * (12 - 2 - (ids <= 3).sum()) + [
+        bank,
+        loan,
+    ]
+    assert len(ids) == 12
 
 
 def test_every_depth_of_transfer_trains_on_it(case, train):

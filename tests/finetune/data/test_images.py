@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 import topwork
 from tests import samples
-from topwork.finetune.data import images, sources
+from topwork.finetune.data import images, labelled, sources
 
 
 def seen(image, format="PNG", **options):
@@ -99,15 +99,47 @@ def test_unreadable_images_and_empty_folders_are_named(folder):
 def test_a_file_name_need_not_be_valid_unicode(folder):
     next((folder / "red").iterdir()).rename(folder / "red" / os.fsdecode(b"caf\xe9.png"))
     assert planned(folder).rows.left_out == 0
-    assert "red/caf\\xe9.png" in sources.read(folder).values("path")
+    assert "red/caf\\xe9.png" in sources.read(folder).table["path"].to_pylist()
 
 
-@pytest.mark.parametrize("named", [[], ["file"]])
-def test_paths_of_images_are_never_learnt_from_as_text(folder, named):
-    files = list(folder.glob("*/*"))
-    table = {"file": [str(f) for f in files], "label": [f.parent.name for f in files]}
-    with pytest.raises(topwork.InputError, match="one folder per class"):
-        planned(table, input=named)
+def listing(folder, spell=lambda path: path.as_posix()):
+    files = sorted(path.relative_to(folder) for path in folder.glob("*/*"))
+    return "file,label\n" + "".join(f"{spell(file)},{file.parent}\n" for file in files)
+
+
+@pytest.mark.parametrize("spell", [lambda p: p, lambda p: f"photos\\{p.parent}\\{p.name}"])
+def test_a_table_of_paths_reads_like_the_folder(folder, tmp_path, spell):
+    (tmp_path / "list.csv").write_text(listing(folder, spell))
+    plan = planned(tmp_path / "list.csv")
+    assert plan.data.columns["file"] == "image"
+    assert plan.data.fingerprint == planned(folder).data.fingerprint
+
+
+def test_paths_that_lead_nowhere_or_to_two_places_are_never_learnt_from_as_text(folder, tmp_path):
+    (tmp_path / "list.csv").write_text(listing(folder, lambda path: f"gone/{path}"))
+    with pytest.raises(topwork.InputError, match="images that are not there"):
+        planned(tmp_path / "list.csv")
+    shutil.copytree(folder, tmp_path / "others")
+    (tmp_path / "list.csv").write_text(listing(folder))
+    with pytest.raises(topwork.InputError, match=r"others.*photos"):
+        planned(tmp_path / "list.csv")
+
+
+def test_a_pattern_keeps_the_photos_of_one_object_together(folder):
+    for number, file in enumerate(sorted(folder.glob("*/*"))):
+        file.rename(file.with_name(f"object{number // 2}_view{number % 2}.png"))
+    data = labelled.prepare(folder, topwork.Recipe(group_pattern=r"(object\d+)_"))
+    sides = [{path.split("_")[0] for path in data.examples.fact("place")[r]} for r in data.split]
+    assert all(sides)
+    assert sum(map(len, sides)) == 15
+    for pattern, message in ("thing", "matches no path"), ("(", "not a regular expression"):
+        with pytest.raises(topwork.InputError, match=message):
+            planned(folder, group_pattern=pattern)
+
+
+def test_a_tar_of_images_reads_like_its_folder(folder, tmp_path):
+    archive = shutil.make_archive(tmp_path / "photos", "gztar", tmp_path, "photos")
+    assert planned(archive).data.fingerprint == planned(folder).data.fingerprint
 
 
 def test_images_with_no_class_folders_can_be_read_but_not_trained_on(folder):

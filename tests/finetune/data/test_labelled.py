@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, reject
 from hypothesis import strategies as st
 
 import topwork
@@ -19,14 +19,19 @@ def planned(columns, **options):
     return topwork.plan(columns, quiet=True, **options)
 
 
-def test_only_free_text_is_learnt_from():
-    labels = TABLE["label"].to_pylist()
+def test_each_column_is_read_as_what_it_holds():
+    labels, rng = TABLE["label"].to_pylist(), np.random.default_rng(0)
     columns = {
-        "id": [f"T-{n}" for n in range(COUNT)],
+        "ticket": [f"T-{n}" for n in range(COUNT)],
+        "row": range(1_000, 1_000 + COUNT),
+        "customerId": rng.integers(10_000, size=COUNT),
+        "email": [f"{'x' * n}@example.com" for n in range(COUNT)],
         "opened": [f"2026-01-{n % 28 + 1:02} 10:{n % 60:02}" for n in range(COUNT)],
-        "channel": ["by web form", "by e-mail message"] * (COUNT // 2),
         "closed": [f"Mo., {n % 28 + 1}. März 2026" for n in range(COUNT)],
-        "country": ["UK", "FR", "DE"] * (COUNT // 3),
+        "channel": ["by web form", "by e-mail message"] * (COUNT // 2),
+        "postcode": ["01067", "80331", "20095"] * (COUNT // 3),
+        "store_id": [1, 2] * (COUNT // 2),
+        "paid": [f"{n:,.2f} €" if n > 300 else "n/a" for n in rng.uniform(0, 3_000, COUNT)],
         "queue": [f"sent to the {label} team" for label in labels],
         "Text": TABLE["text"],
         "notes": samples.texts(seed=1)["text"],
@@ -34,18 +39,69 @@ def test_only_free_text_is_learnt_from():
     }
     plan = planned(columns, ignore="NOTES")
     assert plan.data.columns == {
+        **dict.fromkeys(["ticket", "row", "customerId", "email"], "not used: an identifier"),
+        **dict.fromkeys(["channel", "postcode", "store_id"], "category"),
+        "opened": "date",
+        "closed": "not used: dates or times in a form that cannot be read",
+        "paid": "number",
+        "queue": "not used: a restatement of the label",
         "Text": "text",
-        "LABEL": "label",
         "notes": "not used: ignored as asked",
-        "id": "not used: an identifier",
-        "opened": "not used: numbers or dates",
-        "queue": "not used: restates the label",
-        "channel": "not used: not free text",
-        "country": "not used: a category",
-        "closed": "not used: numbers or dates",
+        "LABEL": "label",
     }
-    assert planned(columns).data.columns["notes"] == "text"
-    assert planned(columns, input="id").data.columns["id"] == "text"
+    left_out, dated = plan.notices
+    assert all(name in left_out for name in ("ticket", "row", "queue"))
+    assert "--time" in dated
+    named = planned(columns, input=["row", "queue", "paid"], kind="paid=category").data.columns
+    assert [named[name] for name in ("row", "queue", "paid")] == ["number", "text", "category"]
+
+
+def test_a_quantity_in_other_units_is_left_out_and_a_near_copy_pointed_out():
+    houses, noise = samples.houses(), np.random.default_rng(0).normal(0, 9, 400)
+    price = houses["price"].to_numpy()
+    plan = planned(houses.append_column("log", [np.log(price).round(2)]), label="price")
+    assert "restatement" in plan.data.columns["log"]
+    assert not any("suspiciously" in notice for notice in plan.notices)
+    plan = planned(houses.append_column("tax", [price + noise]), label="price")
+    assert plan.data.columns["tax"] == "number"
+    assert plan.notices[-1].startswith('"tax" alone predicts the label suspiciously well')
+
+
+def test_equal_rows_of_a_table_are_copies_only_if_chance_does_not_explain_them():
+    houses = samples.houses(100)
+    split = labelled.prepare(pa.concat_tables([houses] * 2), topwork.Recipe(label="price")).split
+    assert sum(len(set(rows % 100)) for rows in split) == 100
+    few = {"colour": [*"ab"] * 45, "size": [*"sml"] * 30, "label": TABLE["label"]}
+    assert planned(few).rows.test == 18
+
+
+def test_time_holds_out_the_newest_rows():
+    data = labelled.prepare(samples.houses(), topwork.Recipe(label="price", time="sold"))
+    train, validation, test = (samples.houses()["sold"].to_numpy()[rows] for rows in data.split)
+    assert train.max() < validation.min() <= validation.max() < test.min()
+    assert [len(validation), len(test)] == pytest.approx([80, 80], abs=2)
+    assert planned(samples.houses(), label="price", time="sold").notices == []
+    with pytest.raises(topwork.InputError, match="neither a date nor a number"):
+        planned(samples.houses(), label="price", time="town")
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 60)), min_size=10))
+def test_any_split_by_time_is_complete_keeps_groups_and_never_trains_on_the_future(rows):
+    times, groups = np.array(rows).T
+    try:
+        split = make_split(0 * times, groups, np.full(len(rows), ""), topwork.Recipe(), 1.0 * times)
+    except topwork.InputError:
+        reject()
+    assert all(map(len, split))
+    assert sorted(np.concatenate(split)) == list(range(len(rows)))
+    assert sum(len(set(groups[part])) for part in split) == len(set(groups))
+    assert times[split.train].max() < times[split.validation].max() < times[split.test].max()
+
+
+@pytest.mark.parametrize("weight", [-1, None, "heavy"])
+def test_a_weight_must_be_a_number_of_zero_or_more(weight):
+    with pytest.raises(topwork.InputError, match=r"row 2\). A weight"):
+        planned(TABLE.to_pydict() | {"w": [1, weight] + [1] * (COUNT - 2)}, weight="w")
 
 
 @pytest.mark.parametrize("text", ["word{}x".format, "这是第{}条很长的客户留言".format])

@@ -125,7 +125,12 @@ def test_rows_are_named_by_file_line(tmp_path):
         ("a.csv", "", "is empty"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": \n', "line 3"),
         ("a.parquet", "not parquet", "cannot be read"),
-        ("a.zip", "not a zip", "not a whole zip"),
+        ("a.zip", "not a zip", "not a zip"),
+        ("a.json", '[{"text": "a"},\n{"text": ]', "line 2"),
+        ("a.json", "[1, 2]", "not an array of rows"),
+        ("a.json", '{"train": [{"a": 1}], "test": [{"a": 1}]}', "several arrays"),
+        ("a.xlsx", "not a workbook", "as a workbook"),
+        ("a.csv.gz", "not compressed", "cannot be read"),
         ("a.docx", "", ".csv, .tsv"),
     ],
 )

@@ -16,8 +16,8 @@ from topwork import InputError
 from topwork.finetune import hub
 from topwork.finetune.encoding import bags, tokenizers
 from topwork.finetune.encoding.inputs import Noise
+from topwork.finetune.encoding.lines import Tokens
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer, TiktokenTokenizer
-from topwork.finetune.encoding.tokens import Tokens
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -34,15 +34,15 @@ def test_a_packed_batch_holds_each_text_in_order_with_both_its_ends(lengths):
     inputs.can_pack = True
     lines = inputs.batch(np.arange(len(texts)), Noise(np.random.default_rng(0), augment=False))
     for row, text in enumerate(texts):
-        kept = lines.ids[lines.row == row].tolist()
+        kept = lines.ids[lines.text == row].tolist()
         assert (kept[0], kept[-1]) == (text[0], text[-1])
         assert kept == [token for token in text if token in kept]
-        assert lines.position[lines.row == row].tolist() == list(range(lines.lengths[row]))
-        assert (lines.row == row).any(1).sum() == 1
+        assert lines.position[lines.text == row].tolist() == list(range(lines.lengths[row]))
+        assert (lines.text == row).any(1).sum() == 1
 
 
 def test_bags_are_scikit_learns_tf_idf_of_the_training_rows(minilm, monkeypatch):
-    monkeypatch.setattr(bags, "TEXTS_PER_CALL", 7)
+    monkeypatch.setattr(tokenizers, "TEXTS_PER_CALL", 7)
     texts = [*samples.texts(10)["text"].to_pylist(), "rose rose and unheard-of words"]
     counted = bags.count_terms(minilm, pa.table({"text": texts}))
     ours = bags.BagPreprocessor.fit(minilm, counted, np.arange(20)).weigh(counted).matrix.toarray()

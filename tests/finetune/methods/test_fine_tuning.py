@@ -22,7 +22,7 @@ def keep_last_epoch(monkeypatch):
 
 def changed_weights(run, method, backbone):
     before = load_file(hub.fetch(backbone, weights=True) / "model.safetensors")
-    after = load_file(run.folder / "models" / method / "backbone" / "model.safetensors")
+    after = load_file(next(run.folder.glob(f"models/{method}/*-backbone/model.safetensors")))
     return {name for name, value in after.items() if not value.equal(before[name])}, set(after)
 
 
@@ -50,7 +50,7 @@ def test_a_vision_transformers_lower_blocks_take_shorter_steps(train, tmp_path):
     options = {"epochs": 1, "batch_size": 100, "learning_rate": 0.03, "weight_decay": 0}
     run = train(samples.pictures(8), backbone=backbone, methods="full", **options)
     before = load_file(tmp_path / "backbone/model.safetensors")
-    after = load_file(run.folder / "models/full/backbone/model.safetensors")
+    after = load_file(run.folder / "models/full/image-backbone/model.safetensors")
     blocks = [f"encoder.layer.{number}.mlp.fc2.weight" for number in (2, 1, 0)]
     names = ["layernorm.weight", *blocks, "embeddings.position_embeddings"]
     # Adam's first step is as long as the rate, which starts at a thirtieth.

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests import samples
-from topwork.finetune.encoding.tokens import Tokens
+from topwork.finetune.encoding.lines import Tokens
 from topwork.finetune.errors import NothingTrained
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.methods import fine_tuning
@@ -28,7 +28,7 @@ def test_training_stops_early_unless_the_epochs_are_given(train):
 
 
 def test_training_goes_on_while_the_validation_loss_falls(train):
-    run = train(samples.texts(), methods="mlp", learning_rate=1e-4)
+    run = train(samples.texts(), methods="mlp", learning_rate=2e-5)
     history = run.results.scored["mlp"].history
     planned = Schedule(**history["schedule"])
     assert planned.fewest_epochs < history["epochs"][-1]["number"] < planned.most_epochs
@@ -73,12 +73,12 @@ def test_the_average_weighs_later_steps_more_and_leaves_training_alone():
     network = Network(None, LinearHead(4, 3))
     task, cpu = Classification("accuracy", (*"abc",)), Hardware.choose("cpu", "fp32")
     stepper, weight, path = (
-        Stepper(network, task, Schedule(1, 1, 3, 0.1), Recipe(), cpu),
+        Stepper(network, task, Schedule(1, 1, 3, 0.1), Recipe(), cpu, {}),
         network.head.weight,
         [],
     )
     for rows in torch.randn(20, 3, 4, generator=torch.Generator().manual_seed(0)):
-        stepper.step(rows, torch.arange(3))
+        stepper.step(rows, samples.evenly(torch.arange(3)))
         path.append(weight.detach().numpy().copy())
     rising_cubes = [step * (step + 1) * (step + 2) for step in range(1, 21)]
     with stepper.averaged():
@@ -118,7 +118,7 @@ def test_the_users_settings_are_the_ones_used(train):
     for method in run.results.scored.values():
         assert Schedule(**method.history["schedule"]) == Schedule(2, 2, 5, 0.002)
     assert run.load("mlp").network.head.rest[2].weight.shape == (4, 7)
-    assert run.load("full").preprocessor.max_tokens == 6
+    assert run.load("full").preprocessor.parts["text"].max_tokens == 6
 
 
 def test_a_loss_that_turns_nan_in_half_precision_is_retried_in_fp32(train, monkeypatch):

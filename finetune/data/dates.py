@@ -1,0 +1,132 @@
+"""Dates and times as people write them, as seconds since 1970 in UTC."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from dateutil import parser
+
+from topwork.finetune.data.cells import (
+    Parsed,
+    is_string,
+    mapped,
+    mask_of,
+    says_missing,
+    tidy_column,
+)
+from topwork.finetune.errors import InputError
+from topwork.finetune.examples import Examples, Notation
+from topwork.finetune.recipe import DateOrder
+
+YEAR = r"(?:1[6-9]|2[01])\d\d"
+YEAR_LAST = (
+    rf"^(?P<first>\d\d?)(?P<mark>[./-]) ?(?P<second>\d\d?)[./-] ?(?:{YEAR}|\d\d)(?:[\s,T]|$)"
+)
+IN_DIGITS = re.compile(
+    rf"{YEAR}([./-]\d\d?[./-]\d\d?|-\d\d|[01]\d[0-3]\d)"
+    rf"|\d\d?[./-] ?\d\d?[./-] ?{YEAR}|\d\d?[/-]\d\d?[/-]\d\d|\d\d\.\d\d\.\d\d"
+)
+WITH_MONTH_NAME = re.compile(rf"(?=.*[a-z]{{3}})(.*\b{YEAR}\b.*|\d\d?[ -]\w+[ -]\d\d)", re.I)
+CLOCK = re.compile(
+    r"(?:T|,?\s+(?:at\s+)?)(\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[ap]m)?"
+    r"(?:\s?(?:Z|UTC|GMT)?(?:[+-]\d\d:?(?:\d\d)?)?))",
+    re.I,
+)
+LONGEST = 50
+EPOCH = datetime(1970, 1, 1)
+
+
+def read(examples: Examples, name: str, notation: Notation) -> Parsed:
+    column = examples.table[name]
+    order = order_shown(column)
+    if order is None and len(rows := _ambiguous(column)):
+        order = order_of_table(examples.table) or notation.date_order
+        if order is None:
+            raise InputError(
+                f"{examples.cite(name, rows[0])}, and no date there shows whether the day or the "
+                "month is first. Write dates as 2024-12-31, or train with --date-order day-first "
+                "or --date-order month-first."
+            )
+    return parse(column, order)
+
+
+def parse(column: pa.ChunkedArray, order: DateOrder | None = None) -> Parsed:
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        moments = column.to_numpy().astype("datetime64[us]")
+        seconds = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+        return Parsed(seconds, np.zeros(len(column), bool))
+    cells = tidy_column(column)
+    to_seconds = partial(_seconds, day_first=order == "day-first")
+    seconds = mapped(to_seconds, cells, pa.float64()).to_numpy()
+    return Parsed(seconds, np.isnan(seconds) & ~says_missing(cells))
+
+
+def as_column(seconds: np.ndarray) -> pa.Array:
+    microseconds = np.nan_to_num(seconds * 1e6).round().astype(np.int64)
+    return pa.array(microseconds, pa.timestamp("us"), mask=np.isnan(seconds))
+
+
+def order_shown(column: pa.ChunkedArray) -> DateOrder | None:
+    """By a number over 12, or else by dots, which nobody puts in a date with the month first."""
+    first, second, is_dotted = _leading_numbers(column)
+    days_first, months_first = (first > 12).sum(), (second > 12).sum()
+    if days_first == months_first:
+        return "day-first" if is_dotted.any() else None
+    return "day-first" if days_first > months_first else "month-first"
+
+
+def order_of_table(table: pa.Table) -> DateOrder | None:
+    shown = {order_shown(column) for column in table[:5_000].columns} - {None}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def _ambiguous(column: pa.ChunkedArray) -> np.ndarray:
+    first, second, _ = _leading_numbers(column)
+    return np.flatnonzero((first != second) & (np.maximum(first, second) <= 12))
+
+
+def _leading_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of each date that ends in its year: two numbers, and whether dots part them. Else zeros."""
+    cells = column if is_string(column) else pa.nulls(len(column), pa.string())
+    found = pc.extract_regex(pc.utf8_ltrim_whitespace(cells), YEAR_LAST)
+    first, second, mark = (pc.struct_field(found, name) for name in ("first", "second", "mark"))
+    first, second = (each.cast(pa.int8()).fill_null(0).to_numpy() for each in (first, second))
+    return first, second, mask_of(pc.equal(mark, ".").fill_null(False))
+
+
+def _seconds(cell: str, day_first: bool) -> float:
+    if len(cell) > LONGEST:
+        return math.nan
+    with suppress(ValueError, OverflowError):
+        if cell[4:5] == "-":
+            return _since_epoch(datetime.fromisoformat(cell))
+    # Days and times of day repeat far more than moments do, so each is parsed by itself.
+    clock = CLOCK.search(cell)
+    day = cell.replace(clock[0], "") if clock else cell
+    if not (IN_DIGITS.fullmatch(day) or WITH_MONTH_NAME.fullmatch(day)):
+        return math.nan
+    is_day_first = day_first and re.match(YEAR_LAST, day) is not None
+    return _parsed(day, is_day_first) + (_parsed(clock[1], False) if clock else 0)
+
+
+@lru_cache(maxsize=2**17)
+def _parsed(text: str, day_first: bool) -> float:
+    try:
+        moment = parser.parse(text, default=EPOCH, dayfirst=day_first, tzinfos=_stated_offset)
+        return _since_epoch(moment)
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def _stated_offset(name: str | None, offset: int | None) -> int:
+    """A zone's name alone could mean several, and must not depend on this machine's."""
+    return offset or 0
+
+
+def _since_epoch(moment: datetime) -> float:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

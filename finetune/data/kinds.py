@@ -1,0 +1,93 @@
+"""What a column holds, judged from a sample of its cells."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from topwork.finetune.data import dates, image_paths, images, numbers
+from topwork.finetune.data.cells import Parsed, tidy_column
+from topwork.finetune.examples import Kind
+
+MOST_UNREADABLE = 0.1
+"""The share of a column of numbers or dates that may be something else."""
+FEW_VALUES = 50
+FEWEST_WORDS_OF_A_SENTENCE = 6
+NAME_OF_A_KEY = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx)$|^unnamed: 0$)|[a-z]I[dD]$")
+CODE = re.compile(r"(?=.*[\d@])[!-~]+")
+LEADING_ZERO = re.compile(r"0\d+")
+YEAR_OR_TIME = re.compile(r"(?<!\d)((19|20)\d\d|\d\d?:\d\d)(?!\d)")
+# Scripts that put no spaces between words, in which about two characters make a word.
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{1,2}")
+
+
+class Finding(NamedTuple):
+    kind: Kind | None
+    """How the column would be read. None if it cannot be."""
+    objection: str | None = None
+    """Why it is not learnt from, unless the user names it."""
+    words: float = 0
+    """In a typical cell."""
+
+
+def examine(name: str, sample: pa.ChunkedArray) -> Finding:
+    """`sample` keeps the order of the file's rows."""
+    if images.holds_images(sample) or image_paths.holds_paths(sample):
+        return Finding("image")
+    if pa.types.is_nested(sample.type):
+        return Finding("text", "lists or records")
+    cells = [cell for cell in tidy_column(sample).to_pylist() if cell]
+    distinct = set(cells)
+    if not distinct:
+        return Finding(None, "empty")
+    repeats = len(distinct) <= max(len(cells) / 5, min(len(cells) / 2, FEW_VALUES / 5))
+    is_key = NAME_OF_A_KEY.search(name) is not None
+    if is_key and not (repeats and len(distinct) <= FEW_VALUES):
+        return Finding(_plain_kind(sample, distinct) or "category", "an identifier")
+    if not is_key and (kind := _plain_kind(sample, distinct)):
+        is_serial = kind == "number" and _is_serial(numbers.parse(sample).values)
+        return Finding(kind, "an identifier" if is_serial else None)
+
+    words = float(np.mean([len(UNSPACED.sub(" x ", cell).split()) for cell in distinct]))
+    if _most(distinct, _is_like_a_date) and not repeats:
+        return Finding("text", "dates or times in a form that cannot be read")
+    if repeats and (words < FEWEST_WORDS_OF_A_SENTENCE or len(distinct) <= FEW_VALUES):
+        return Finding("category", words=words)
+    if words < 2 and len(distinct) <= len(cells) / 2:
+        return Finding("category", words=words)
+    if _most(distinct, CODE.fullmatch):
+        return Finding("text", "an identifier")
+    return Finding("text", words=words)
+
+
+def _plain_kind(sample: pa.ChunkedArray, distinct: set[str]) -> Kind | None:
+    if _fits(dates.parse(sample), 0.02):  # Few numbers of eight digits are dates by chance.
+        return "date"
+    if any(map(LEADING_ZERO.fullmatch, distinct)) and max(map(len, distinct)) > 2:
+        return None  # Codes, such as postal ones.
+    return "number" if _fits(numbers.parse(sample), MOST_UNREADABLE) else None
+
+
+def _fits(parsed: Parsed, tolerance: float) -> bool:
+    read, unread = np.isfinite(parsed.values).sum(), parsed.is_unreadable.sum()
+    return bool(read and unread <= tolerance * (read + unread))
+
+
+def _is_serial(values: np.ndarray) -> bool:
+    """Whole numbers that never repeat, and that rise through the file or leave few gaps."""
+    if len(values) < 10 or (values % 1 != 0).any() or len(np.unique(values)) < len(values):
+        return False
+    return bool((np.diff(values) > 0).all() or np.ptp(values) < 2 * len(values))
+
+
+def _is_like_a_date(cell: str) -> bool:
+    """A date has few words, in any language: a weekday, a month, a time zone."""
+    has_few_words = len(cell) < 40 and len(re.findall(r"[^\W\d]+", cell)) <= 3
+    numbers_in_it = len(re.findall(r"\d+", cell))
+    return has_few_words and numbers_in_it > 1 and YEAR_OR_TIME.search(cell) is not None
+
+
+def _most(cells: set[str], test: Callable[[str], object]) -> bool:
+    return sum(bool(test(cell)) for cell in cells) > 0.9 * len(cells)

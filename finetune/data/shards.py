@@ -1,0 +1,61 @@
+"""Several files of one table, which may be named after their parts of the split."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import pyarrow as pa
+
+from topwork.finetune.data.cells import tidy_column
+from topwork.finetune.data.image_folders import PART_NAMES
+from topwork.finetune.errors import InputError, quoted
+from topwork.finetune.examples import Examples, folded
+
+
+def in_order(path: str) -> list[str | int]:
+    """part-2 comes before part-10."""
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", path))]
+
+
+def join(name: str, shards: Mapping[str, Examples]) -> Examples:
+    """The keys are the files' paths within their folder."""
+    first = next(iter(shards.values()))
+    aligned = [_aligned(shard, first) for shard in shards.values()]
+    for heading in first.table.column_names:
+        kinds = {shard.table[heading].type for shard in aligned} - {pa.null()}
+        if len(kinds) > 1 and not any(map(pa.types.is_nested, kinds)):
+            aligned = [_as_text(shard, heading) for shard in aligned]
+    parts = {path: _part(path) for path in shards}
+    if len(set(parts.values())) > 1:
+        if unnamed := [path for path, part in parts.items() if part is None]:
+            raise InputError(
+                f"In {name}, some files are named after a split, but not {quoted(unnamed)}. "
+                "Rename or move these, or give the files as the data, --validation and --test."
+            )
+        aligned = [
+            each.as_part(str(part)) for each, part in zip(aligned, parts.values(), strict=True)
+        ]
+    return replace(Examples.joined(aligned), name=name)
+
+
+def _part(path: str) -> str | None:
+    parts = [PART_NAMES[word] for word in re.findall("[a-z]+", path.lower()) if word in PART_NAMES]
+    return parts[-1] if parts else None
+
+
+def _aligned(shard: Examples, first: Examples) -> Examples:
+    headings = first.table.column_names
+    ours, theirs = ({folded(n): n for n in each.table.column_names} for each in (shard, first))
+    if differing := [(ours | theirs)[key] for key in sorted(ours.keys() ^ theirs.keys())]:
+        raise InputError(
+            f"{first.name} and {shard.name} are not parts of one table: only one has "
+            f"{quoted(differing)}. Give one file, or a folder of files with the same columns."
+        )
+    table = shard.table.select([shard.require(heading) for heading in headings])
+    return replace(shard, table=table.rename_columns(headings))
+
+
+def _as_text(shard: Examples, heading: str) -> Examples:
+    place = shard.table.column_names.index(heading)
+    table = shard.table.set_column(place, heading, tidy_column(shard.table[heading]))
+    return replace(shard, table=table)

@@ -1,0 +1,111 @@
+"""The rows of one source that are fit to learn from or to score, with every omission reported."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from topwork.finetune.data import columns, images, numbers
+from topwork.finetune.data.cells import is_string, mapped, mask_of
+from topwork.finetune.errors import InputError, counted, quoted
+from topwork.finetune.events import notice, tracked
+from topwork.finetune.examples import Examples, Roles, Rows, folded
+from topwork.finetune.tasks import Task
+
+IMAGES_PER_CHECK = 2_048
+UNREADABLE = "?"
+
+
+def usable(source: Examples, roles: Roles, kind: type[Task]) -> Examples:
+    """The inputs alone. Each row's `label`, `weight`, `content` and `side` join its facts."""
+    if clash := [name for name in roles.labels if name in roles.inputs]:
+        raise InputError(f"{quoted(clash)} is an input. Give --label another column.")
+    selection = columns.select(source, roles)
+    names = ["label"] if source.is_folder else list(map(source.require, roles.labels))
+    labels, weights = kind.read(source, names, roles.notation), _weights(source, roles)
+    unlabelled = mask_of(labels.is_null())
+    if unlabelled.all():
+        advice = (
+            "Put each image in a folder named after its class, or give a table of image paths."
+            if source.is_folder
+            else f"Fill in {quoted(names)}."
+        )
+        raise InputError(f"No row of {source.name} has a label. {advice}")
+    for name, rows in selection.unreadable.items():
+        _report_unreadable(source, name, roles.inputs[name], rows)
+
+    contents, is_broken = _contents(selection.table, roles)
+    lacking = "no text" if set(roles.inputs.values()) == {"text"} else "no input"
+    faults = {
+        "no label": unlabelled,
+        "no readable image": is_broken,
+        lacking: selection.is_blank,
+        "a weight of zero": weights == 0,
+    }
+    kept = np.ones(len(source), bool)
+    for fault, mask in faults.items():
+        if len(rows := np.flatnonzero(mask & kept)):
+            if len(rows) == kept.sum():
+                raise InputError(f"Every labelled row of {source.name} has {fault}. Check it.")
+            count, where = counted(len(rows), "row"), source.where(rows)
+            notice(f"Left out {count} of {source.name} with {fault} ({where}).")
+            kept[rows] = False
+    examples = replace(source, table=selection.table)
+    side = _joined([selection.table[n] for n in roles.modalities.get("table", [])], len(source))
+    examples = examples.with_facts(label=labels, weight=weights, content=contents, side=side)
+    return examples if kept.all() else examples.take(np.flatnonzero(kept))
+
+
+def _report_unreadable(source: Examples, name: str, kind: str, rows: Rows) -> None:
+    fault = f"{source.cite(source.require(name), rows[0])}, which is not a {kind}."
+    if len(rows) > max(2, len(source) / 4):
+        raise InputError(
+            f"{fault} So it is in {counted(len(rows), 'row')}. Correct them, --ignore the column, "
+            "or say how to read it with --kind."
+        )
+    notice(f"{fault} {counted(len(rows), 'such cell')} will count as missing.")
+
+
+def _weights(source: Examples, roles: Roles) -> np.ndarray:
+    if not roles.weight:
+        return np.ones(len(source))
+    if not (name := source.find(roles.weight)):
+        notice(f'{source.name} has no column "{roles.weight}", so its rows all count the same.')
+        return np.ones(len(source))
+    weights = numbers.read(source, name, roles.notation).values
+    if len(wrong := np.flatnonzero(~(weights >= 0))):
+        raise InputError(f"{source.cite(name, wrong[0])}. A weight must be a number, 0 or more.")
+    return weights
+
+
+def _contents(table: pa.Table, roles: Roles) -> tuple[pa.Array, np.ndarray]:
+    """A key that copies of a text and image share, and which images cannot be read."""
+    modalities, is_broken = roles.modalities, np.zeros(len(table), bool)
+    keys = [mapped(folded, table[name].combine_chunks()) for name in modalities.get("text", [])]
+    for name in modalities.get("image", []):
+        digests = np.array(_digests(table[name]), object)
+        is_broken = (digests == UNREADABLE) & ~images.are_absent(table[name])
+        keys.append(pa.array(np.where(digests == UNREADABLE, "", digests), pa.large_string()))
+    return _joined(keys, len(table)), is_broken
+
+
+def _joined(cells: list[pa.Array], count: int) -> pa.Array:
+    """One string for each row, which is empty if all its cells are."""
+    strings = [c if is_string(c) else c.cast(pa.large_string()).fill_null("") for c in cells]
+    strings = strings or [pa.repeat("", count).cast(pa.large_string())]
+    joined = pc.binary_join_element_wise(*strings, pa.scalar("\x1f", pa.large_string()))
+    return pc.utf8_rtrim(joined, "\x1f")
+
+
+def _digests(cells: pa.ChunkedArray) -> list[str]:
+    def checked_digest(file: bytes) -> str:
+        images.decode(file, 1)  # Only decoding shows that a file was cut short.
+        return hashlib.sha256(file).hexdigest()
+
+    return [
+        UNREADABLE if isinstance(digest, images.Unreadable) else digest
+        for start in tracked("checking images", range(0, len(cells), IMAGES_PER_CHECK))
+        for digest in images.map_files(checked_digest, cells[start : start + IMAGES_PER_CHECK])
+    ]

@@ -1,0 +1,119 @@
+"""Numbers, categories and dates, as standardised and one-hot features."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from scipy import sparse
+
+from topwork.finetune.encoding.bags import Bags
+from topwork.finetune.encoding.inputs import Inputs, Preprocessor, Settings, Vectors
+from topwork.finetune.hardware import Hardware
+
+OUTLYING_SHARE = 0.005
+"""At each end, this share of the values plays no part in a column's scale."""
+TAMED_FROM, TAMED_TO = 3, 6
+"""In standard deviations. Values past the first keep their order, but never pass the second."""
+FEWEST_ROWS_OF_A_CATEGORY = 2
+MOST_CATEGORIES = 1_000
+MOST_DENSE_CATEGORIES = 512
+SECONDS_A_DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Scale:
+    centre: float
+    spread: float
+    """Zero for a column that never varied, and so says nothing."""
+    has_gaps: bool
+
+    @classmethod
+    def fit(cls, values: np.ndarray) -> Self:
+        known = values[~np.isnan(values)]
+        has_gaps = 0 < len(known) < len(values)
+        if not len(known) or known.min() == known.max():
+            return cls(0.0, 0.0, has_gaps)
+        ends = np.sort(known)[[cut := int(np.ceil(OUTLYING_SHARE * len(known))), -1 - cut]]
+        usual = known.clip(*ends) if ends[0] < ends[1] else known
+        return cls(float(usual.mean()), float(usual.std()), has_gaps)
+
+    def features(self, values: np.ndarray) -> list[np.ndarray]:
+        """A missing value is the mean, and a flag."""
+        scores = np.nan_to_num((values - self.centre) / (self.spread or np.inf))
+        excess, room = (np.abs(scores) - TAMED_FROM).clip(0, 1e12), TAMED_TO - TAMED_FROM
+        sizes = np.minimum(np.abs(scores), TAMED_FROM) + room * excess / (room + excess)
+        tamed = np.copysign(sizes, scores).astype(np.float32)
+        return [tamed, np.isnan(values)] if self.has_gaps else [tamed]
+
+
+@dataclass(frozen=True)
+class TablePreprocessor(Preprocessor):
+    kind: ClassVar[str] = "table"
+    scales: Sequence[Scale]
+    categories: Sequence[Sequence[str]]
+    """For each column. Rare and unseen ones share a further place."""
+
+    @classmethod
+    def fit(cls, training: pa.Table) -> Self:
+        numbers, names = _simple_columns(training)
+        return cls(list(map(Scale.fit, numbers)), list(map(_common, names)))
+
+    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
+        numbers, names = _simple_columns(table)
+        scaled = [
+            f for s, values in zip(self.scales, numbers, strict=True) for f in s.features(values)
+        ]
+        dense = np.array(scaled, np.float32).reshape(len(scaled), len(table)).T
+        one_hot = self._one_hot(names, len(table))
+        if one_hot.shape[1] > MOST_DENSE_CATEGORIES:
+            return Bags(sparse.hstack([sparse.csr_array(dense), one_hot], format="csr"))
+        return Vectors(torch.from_numpy(np.hstack([dense, one_hot.toarray()])).contiguous())
+
+    def save(self, folder: Path) -> Settings:
+        return asdict(self)
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        return cls([Scale(**scale) for scale in settings["scales"]], settings["categories"])
+
+    def _one_hot(self, names: list[pa.ChunkedArray], rows: int) -> sparse.csr_array:
+        places, width = np.empty((rows, len(names)), np.int32), 0
+        for number, (known, column) in enumerate(zip(self.categories, names, strict=True)):
+            found = pc.index_in(column, pa.array(known, column.type)).fill_null(len(known))
+            places[:, number] = width + found.to_numpy()
+            width += len(known) + 1
+        parts = np.ones(places.size, np.float32), places.ravel(), np.arange(rows + 1) * len(names)
+        return sparse.csr_array(parts, shape=(rows, width))
+
+
+def _simple_columns(table: pa.Table) -> tuple[list[np.ndarray], list[pa.ChunkedArray]]:
+    """The numbers and the categories. A date is several of the first and one of the second."""
+    numbers, names = [], []
+    for column in table.columns:
+        if pa.types.is_timestamp(column.type):
+            numbers += _numbers_of_dates(column)
+            names.append(pc.day_of_week(column).cast(pa.string()).fill_null(""))
+        elif pa.types.is_floating(column.type):
+            numbers.append(column.to_numpy())
+        else:
+            names.append(column)
+    return numbers, names
+
+
+def _numbers_of_dates(column: pa.ChunkedArray) -> list[np.ndarray]:
+    """The moment, the day of the month, and the times of year and of day as points on a circle."""
+    seconds = column.cast(pa.int64()).to_numpy() / 1e6
+    turns = pc.day_of_year(column).to_numpy() / 366, seconds % SECONDS_A_DAY / SECONDS_A_DAY
+    waves = [wave(2 * np.pi * turn) for turn in turns for wave in (np.sin, np.cos)]
+    return [seconds, pc.day(column).to_numpy().astype(float), *waves]
+
+
+def _common(column: pa.ChunkedArray) -> list[str]:
+    counts = [tuple(each.values()) for each in column.value_counts().to_pylist()]
+    counts.sort(key=lambda each: (-each[1], each[0]))
+    return [name for name, rows in counts[:MOST_CATEGORIES] if rows >= FEWEST_ROWS_OF_A_CATEGORY]

@@ -1,0 +1,184 @@
+"""Any number of labels for each row."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from topwork.finetune.data.cells import is_list, mapped, tidy, tidy_column
+from topwork.finetune.errors import InputError, quoted
+from topwork.finetune.examples import Examples, Notation, folded
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import thresholds
+from topwork.finetune.tasks.base import Scores, Truth
+from topwork.finetune.tasks.labelling import ANSWERS, Labelling, as_classes, check_count
+from topwork.finetune.tasks.thresholds import Tally
+
+SETS = pa.list_(pa.string())
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+LEAST_CHANCE = 1e-3
+
+
+def members(cell: str) -> list[str] | None:
+    """Labels joined by bars, or a list as JSON, Python or NumPy writes it. None if it is empty."""
+    if not cell:
+        return None
+    if cell[0] == "[" and cell[-1] == "]":
+        with suppress(ValueError, SyntaxError):
+            if not QUOTED.sub("", cell).strip("[], \n"):
+                return _as_set([ast.literal_eval(part) for part in QUOTED.findall(cell)])
+        if re.fullmatch(r"[\d, ]+", cell[1:-1]):
+            return _as_set(re.findall(r"\d+", cell))
+    return _as_set(cell.split("|"))
+
+
+@dataclass(frozen=True)
+class LabelSets(Labelling):
+    kind: ClassVar[str] = "multilabel"
+    METRICS: ClassVar[tuple[str, ...]] = ("macro_f1", "micro_f1", "exact_match")
+    may_be_empty: bool = True
+    least_logits: Sequence[float] | None = None
+
+    @property
+    def rule(self) -> dict[str, float]:
+        chances = torch.tensor(self._least_logits).sigmoid().tolist()
+        return {f"threshold:{name}": p for name, p in zip(self.names, chances, strict=True)}
+
+    @classmethod
+    def read(cls, examples: Examples, columns: Sequence[str], notation: Notation) -> pa.Array:
+        if len(columns) > 1:
+            return _from_flags(examples, columns)
+        column = examples.table[columns[0]]
+        if not is_list(column):
+            return mapped(members, tidy_column(column), SETS)
+        return pa.array([each and _as_set(each) for each in column.to_pylist()], SETS)
+
+    @classmethod
+    def strata(cls, labels: np.ndarray) -> np.ndarray:
+        """By each row's rarest label."""
+        counts = Counter(chain.from_iterable(labels))
+        ranks = {name: rank for rank, (name, _) in enumerate(counts.most_common(), start=1)}
+        return np.array([max(map(ranks.__getitem__, each), default=0) for each in labels])
+
+    @classmethod
+    def from_labels(cls, labels: np.ndarray, columns: Sequence[str], recipe: Recipe) -> Self:
+        found = set(chain.from_iterable(labels))
+        check_count(len(found), columns[0])
+        if len(set(map(tuple, labels))) == 1:
+            raise InputError(f"Every training row has the same {quoted(columns)}. Add other rows.")
+        return cls(
+            cls.chosen_metric(recipe, "macro_f1"),
+            [name for name in columns if name in found] if columns[1:] else as_classes(found),
+            may_be_empty=not all(map(len, labels)),
+        )
+
+    def encode(self, labels: np.ndarray) -> Tensor:
+        """Each label that is no class gets a further column, which is never predicted."""
+        numbers = {name: number for number, name in enumerate(self.names)}
+        columns = [numbers.setdefault(name, len(numbers)) for each in labels for name in each]
+        targets = torch.zeros(len(labels), len(numbers), dtype=torch.bool)
+        targets[np.repeat(np.arange(len(labels)), list(map(len, labels))), columns] = True
+        return targets
+
+    def mentioned(self, labels: np.ndarray) -> set[str]:
+        return set(chain.from_iterable(labels))
+
+    def as_vectors(self, targets: Tensor) -> Tensor:
+        return targets[:, : self.width].float()
+
+    def outputs_for(self, means: Tensor) -> Tensor:
+        return means.logit(LEAST_CHANCE)
+
+    def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+        return _cross_entropy(outputs, self.as_vectors(targets))
+
+    def curvature(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid() * (-outputs).sigmoid()
+
+    def doubting_loss(self, logits: Tensor, truth: Truth) -> float:
+        doubt = 2 / (len(logits) * self.width + 2)
+        softened = self.as_vectors(truth.targets).double() * (1 - doubt) + doubt / 2
+        return truth.mean(_cross_entropy(logits, softened)).item()
+
+    def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
+        """A threshold for each label where each counts the same, and else one for all."""
+        logits, weights = self.logits(outputs).numpy(), truth.weights.double().numpy()
+        is_true = truth.targets[:, : self.width].numpy()
+        if self.metric == "macro_f1":
+            labels = zip(logits.T, is_true.T, strict=True)
+            cuts = [thresholds.best(*label, weights, Tally.f1) for label in labels]
+        else:
+            merit = Tally.f1 if self.metric == "micro_f1" else Tally.accuracy
+            cells = logits.ravel(), is_true.ravel(), weights.repeat(self.width)
+            cuts = [thresholds.best(*cells, merit)] * self.width
+        return replace(self, least_logits=cuts)
+
+    def decide(self, outputs: Tensor) -> np.ndarray:
+        margins = self.logits(outputs).numpy() - self._least_logits
+        decisions = margins > 0
+        if not self.may_be_empty:
+            decisions[np.arange(len(margins)), margins.argmax(1)] = True
+        return np.asarray(decisions)
+
+    def decode(self, outputs: Tensor, *, probabilities: bool) -> dict[str, pa.Array]:
+        chances, decisions = self.logits(outputs).sigmoid().numpy(), self.decide(outputs)
+        offsets = np.append(0, decisions.sum(1).cumsum()).astype(np.int32)
+        chosen = pa.array(self.names, pa.string()).take(decisions.nonzero()[1])
+        columns = {
+            "prediction": pa.ListArray.from_arrays(offsets, chosen),
+            "confidence": pa.array(np.where(decisions, chances, 1 - chances).min(1)),
+        }
+        return columns | (self.chance_columns(chances) if probabilities else {})
+
+    def metrics(self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray) -> Scores:
+        decisions = np.pad(decisions, [(0, 0), (0, targets.shape[1] - decisions.shape[1])])
+        found, said, true = (weights @ each for each in (targets & decisions, decisions, targets))
+        total = weights.sum(1)
+        occurs = said[0] + true[0] > 0
+        return {
+            "macro_f1": Tally(found, said, true, total).f1().sum(1) / max(1, occurs.sum()),
+            "micro_f1": Tally(found.sum(1), said.sum(1), true.sum(1), total).f1(),
+            "exact_match": weights @ (targets == decisions).all(1) / total,
+        }
+
+    def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        known = targets[:, : self.width]
+        return known, ~known & known.any(0)
+
+    @property
+    def _least_logits(self) -> np.ndarray:
+        return np.array(self.least_logits or [0.0] * self.width)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+
+
+def _as_set(labels: Sequence[object]) -> list[str]:
+    return sorted(set(map(tidy, labels)) - {""})
+
+
+def _from_flags(examples: Examples, columns: Sequence[str]) -> pa.Array:
+    """A row with an empty flag has no label, unless its column is one of ticks and blanks."""
+    flags = []
+    for name in columns:
+        cells = np.array(mapped(folded, tidy_column(examples.table[name])).to_pylist(), object)
+        meanings = ANSWERS | {"x": True}
+        is_ticked = all(meanings.get(cell) for cell in set(cells) - {""})
+        answers = {**meanings, "": False if is_ticked else np.nan}
+        if wrong := [row for row, cell in enumerate(cells) if cell not in answers]:
+            raise InputError(f"{examples.cite(name, wrong[0])}, which is not 0 or 1, yes or no.")
+        flags.append([answers[cell] for cell in cells])
+    names = np.array(columns, object)
+    rows = np.array(flags, float).T
+    return pa.array([None if np.isnan(row).any() else list(names[row > 0]) for row in rows], SETS)

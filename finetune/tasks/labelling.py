@@ -1,0 +1,100 @@
+"""What the targets that are made of named classes share."""
+
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from topwork.finetune.errors import InputError, listed, quoted
+from topwork.finetune.events import notice
+from topwork.finetune.examples import Split, folded
+from topwork.finetune.tasks.base import Task, Truth
+
+MOST_CLASSES = 10_000
+YES = ("yes", "y", "true", "t", "1", "1.0")
+NO = ("no", "n", "false", "f", "0", "0.0")
+ANSWERS = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
+
+
+@dataclass(frozen=True)
+class Labelling(Task):
+    temperature: float = 1.0
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.names)
+
+    @abstractmethod
+    def mentioned(self, labels: np.ndarray) -> set[str]:
+        """The classes that occur in these labels."""
+
+    @abstractmethod
+    def doubting_loss(self, logits: Tensor, truth: Truth) -> float:
+        """Against Platt's softened targets: a few rows that are all right justify no certainty."""
+
+    def unknown(self, labels: np.ndarray) -> list[str]:
+        return sorted(self.mentioned(labels) - set(self.names))
+
+    def review(self, labels: np.ndarray, split: Split) -> None:
+        for part, rows in ("validation", split.validation), ("test", split.test):
+            if unknown := self.unknown(labels[rows]):
+                notice(f"Never trained on, so always wrong in {part}: {quoted(unknown)}.")
+        validated, tested = (self.mentioned(labels[rows]) for rows in split[1:])
+        if untested := [name for name in self.names if name not in tested]:
+            notice(f"Trained on but not scored, having no test rows: {quoted(untested)}.")
+        if unheard := sorted(set(self.names) & tested - validated):
+            notice(f"Scored, but with no validation rows to choose by: {quoted(unheard)}.")
+
+    def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
+        from scipy.optimize import minimize_scalar
+
+        def loss_at(log_temperature: float) -> float:
+            return self.doubting_loss(outputs.double() / math.exp(log_temperature), truth)
+
+        best = minimize_scalar(loss_at, bounds=(-8, 5), options={"xatol": 1e-3})
+        return replace(self, temperature=math.exp(best.x))
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs.double() / self.temperature
+
+    def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
+        return self.doubting_loss(self.logits(outputs), truth)
+
+    def chance_columns(self, chances: np.ndarray) -> dict[str, pa.Array]:
+        return {f"p_{name}": pa.array(chances[:, i]) for i, name in enumerate(self.names)}
+
+
+def check_count(count: int, column: str) -> None:
+    if count > MOST_CLASSES:
+        raise InputError(
+            f'"{column}" has {count:,} distinct values, over the limit of '
+            f"{MOST_CLASSES:,} classes. Give --label a column of classes."
+        )
+
+
+def as_classes(labels: Iterable[str]) -> tuple[str, ...]:
+    """In order, numbers first, with a notice of any that look like one another."""
+    classes = tuple(sorted(labels, key=_natural_order))
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[folded(name)].append(name)
+    if alike := [" and ".join(f'"{n}"' for n in same) for same in spellings.values() if same[1:]]:
+        notice(
+            f"Some labels differ only in case or spacing: {listed(alike)}. "
+            "They are kept as separate classes; if they are one, spell them alike."
+        )
+    return classes
+
+
+def _natural_order(name: str) -> tuple[int, float, str]:
+    try:
+        number = float(name.replace(",", "."))
+    except ValueError:
+        number = math.nan
+    return (0, number, name) if math.isfinite(number) else (1, 0, name)

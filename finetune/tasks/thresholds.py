@@ -1,0 +1,79 @@
+"""Where to cut a score into yes and no."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from topwork.finetune.tasks.base import ratio
+
+CUTS_TRIED = 128
+SOFTNESS = 0.1
+"""Of the scores' spread. A row this near a cut counts partly on both sides, so that the best cut
+depends on many rows, and not on the luck of the few nearest."""
+
+
+class Tally(NamedTuple):
+    """Weights of rows, for each of several cuts or weightings."""
+
+    found: np.ndarray
+    """Rightly called positive."""
+    said: np.ndarray
+    true: np.ndarray
+    total: np.ndarray
+
+    def precision(self) -> np.ndarray:
+        return ratio(self.found, self.said)
+
+    def recall(self) -> np.ndarray:
+        return ratio(self.found, self.true)
+
+    def f1(self) -> np.ndarray:
+        return ratio(2 * self.found, self.said + self.true)
+
+    def accuracy(self) -> np.ndarray:
+        return ratio(self.found + self.negatives().found, self.total)
+
+    def macro_f1(self) -> np.ndarray:
+        return np.asarray((self.f1() + self.negatives().f1()) / 2)
+
+    def balanced_accuracy(self) -> np.ndarray:
+        return np.asarray((self.recall() + self.negatives().recall()) / 2)
+
+    def negatives(self) -> "Tally":
+        found, said, true, total = self
+        return Tally(total - said - true + found, total - said, total - true, total)
+
+
+Merit = Callable[[Tally], np.ndarray]
+
+
+def best(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, merit: Merit) -> float:
+    """Zero, which is even odds, if the rows are all of one kind."""
+    if is_true.all() or not is_true.any():
+        return 0.0
+    softness = SOFTNESS * scores.std() + 1e-3
+    cuts = np.linspace(scores.min() - 8 * softness, scores.max() + 8 * softness, CUTS_TRIED)
+    said = expit((scores - cuts[:, None]) / softness)
+    tally = Tally(said @ (weights * is_true), said @ weights, weights @ is_true, weights.sum())
+    return float(cuts[merit(tally).argmax()])
+
+
+def best_that_keeps(
+    scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, kept: Merit, floor: float
+) -> float:
+    """The cut that holds precision or recall to a floor and does best by the other.
+
+    If none holds it, the one that comes nearest.
+    """
+    levels, level_of = np.unique(scores.round(5), return_inverse=True)
+    found, said = (
+        np.bincount(level_of, w)[::-1].cumsum()[::-1] for w in (weights * is_true, weights)
+    )
+    tally = Tally(found, said, found[:1], said[:1])
+    holds = kept(tally) >= floor - 1e-9
+    other = tally.precision() if kept is Tally.recall else tally.recall()
+    merits = np.where(holds, 1 + other + 1e-6 * kept(tally), kept(tally))
+    cuts = np.append(levels[0] - 1, (levels[:-1] + levels[1:]) / 2)
+    return float(cuts[merits.argmax()])

@@ -1,0 +1,35 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from topwork.finetune.encoding import tables
+from topwork.finetune.encoding.bags import dense
+
+
+def encoded(training, new):
+    inputs = tables.TablePreprocessor.fit(pa.table({"x": training})).encode(
+        pa.table({"x": new}), None
+    )
+    return dense(inputs.batch(np.arange(len(new)))).numpy()
+
+
+def test_numbers_are_standardised_with_a_flag_for_gaps_and_outliers_tamed_in_order():
+    training = [*np.random.default_rng(0).normal(100, 10, 2_000), 1e12, None]
+    values, flags = encoded(training, [100.0, 120, None, 200, 300, 1e300]).T
+    assert values[:3] == pytest.approx([0, 2, 0], abs=0.1)
+    assert 3 < values[3] < values[4] < values[5] <= 6
+    assert flags.tolist() == [0, 0, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("most_dense", [0, 100])
+def test_rare_and_unseen_categories_share_a_place(most_dense, monkeypatch):
+    monkeypatch.setattr(tables, "MOST_DENSE_CATEGORIES", most_dense)
+    features = encoded([*"aaabbc"], [*"abcz"])
+    assert features.tolist() == [[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 1]]
+
+
+def test_the_weekday_and_the_season_are_linear_in_a_dates_features():
+    days = np.arange(800)
+    dates = pa.array((np.datetime64("2022-01-03") + days).astype("datetime64[us]"))
+    features, wanted = encoded(dates, dates), (days % 7 > 4) + np.cos(days / 365.25 * 2 * np.pi)
+    assert features @ np.linalg.lstsq(features, wanted)[0] == pytest.approx(wanted, abs=0.05)
