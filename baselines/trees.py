@@ -9,7 +9,8 @@ from torch import Tensor
 
 from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Settings
-from topwork.finetune.encoding.rows import as_scipy
+from topwork.finetune.encoding.rows import as_scipy, spread_of
+from topwork.finetune.errors import InputError
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
@@ -68,6 +69,8 @@ def build(task: Task, settings: Settings) -> Head:
 def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     preprocessor, inputs = features.raw(split, only=["table"])
     lesson, search = features.lesson(inputs, split, task), Search()
+    if not spread_of(inputs, split.train):
+        raise InputError("its columns are the same in every row")
     for leaves in tracked("growing", LEAVES):
         tried, rounds = _grow(lesson, leaves, recipe.seed)
         outputs = tried(inputs.batch(split.validation))

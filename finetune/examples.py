@@ -158,6 +158,8 @@ class Examples:
         facts = self.facts.take(np.asarray(rows))
         places: list[str] = facts["place"].to_pylist()
         if (sources := facts["source"].to_pylist()) != [self.name] * len(places):
+            if len(set(sources)) == 1:
+                return f"{replace(self, name=sources[0]).where(rows)} of {sources[0]}"
             return listed(map(" of ".join, zip(places, sources, strict=True)), 3)
         for unit in ("line", "row"):
             if len(places) > 1 and all(re.fullmatch(rf"{unit} \d+", place) for place in places):

@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -151,12 +151,12 @@ def evaluate(
     """Score a model on labelled rows. `label` names their columns, if not as in training."""
     model = _loaded(model)
     trained, task = model.roles.labels, model.task
-    roles = replace(model.roles, labels=Recipe.from_options({"label": label}).label or trained)
-    if len(roles.labels) != len(trained):
+    headings = Recipe.from_options({"label": label}).label or trained
+    if len(headings) != len(trained):
         raise InputError(f"Give one --label for each of {quoted(trained)}, in that order.")
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        source = sources.read_held_out(data, roles.labels, "test")
-        examples = usable(source, roles, type(task))
+        source = sources.read_held_out(data, headings, "test")
+        examples = usable(source, model.roles, type(task), headings)
         if unknown := task.unknown(examples.fact("label")):
             notice(f"Never trained on, so always wrong: {quoted(unknown)}.")
         decisions = task.decide(model.outputs(examples).values)

@@ -201,3 +201,12 @@ def test_a_robust_loss_shrugs_off_wild_labels(train, loss):
     plain, robust = train(houses, **options), train(houses, loss=loss, **options)
     for name, result in robust.results.scored.items():
         assert result.test["mae"].value < 20 < plain.results.scored[name].test["mae"].value, name
+
+
+def test_columns_of_flags_may_have_other_headings_later(train):
+    houses = samples.houses().to_pandas()
+    flags = houses.assign(Dear=houses.pop("price") > 230, Big=houses["area"] > 100)
+    run = train(flags, label=["Dear", "Big"], methods="linear")
+    renamed = flags.rename(columns={"Dear": "d", "Big": "b"})
+    scores = topwork.evaluate(run, renamed, label=["d", "b"], quiet=True).scores
+    assert scores["macro_f1"].value > 0.9

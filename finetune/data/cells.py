@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ MISSING_WORDS = (
     *("?", ".", "-", "--", "\u2013", "\u2014", "inf", "-inf", "infinity", "-infinity"),
     *("#n/a", "#div/0!", "#value!", "#ref!", "#num!"),
 )
+YES = ("yes", "y", "true", "t", "1", "1.0")
+NO = ("no", "n", "false", "f", "0", "0.0")
+ANSWERS = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
 
 
 class Parsed(NamedTuple):
@@ -75,6 +79,14 @@ def says_missing(cells: pa.Array) -> np.ndarray:
     return mask_of(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING_WORDS, cells.type)))
 
 
+def are_answers(spellings: Collection[str]) -> bool:
+    """Whether these are all yes or no, with both there. Beside T and F, an N is something else."""
+    words = {spelling.lower() for spelling in spellings}
+    opposites, initials = {"y": "n", "n": "y", "t": "f", "f": "t"}, {word[:1] for word in words}
+    are_paired = all(opposites[word] in initials for word in words & set(opposites))
+    return are_paired and {ANSWERS.get(word) for word in words} == {True, False}
+
+
 def mask_of(flags: pa.Array) -> np.ndarray:
     return np.asarray(flags.to_numpy(zero_copy_only=False))
 
@@ -83,6 +95,7 @@ def column_of(values: Sequence[object]) -> pa.Array:
     """Keep a column's type where it has one. A column of mixed types is text."""
     with suppress(pa.ArrowException, OverflowError):
         column = pa.array(values, from_pandas=True)
-        if "struct<>" not in str(column.type):  # Parquet cannot hold an empty record.
+        # Parquet cannot hold an empty record, and Arrow cannot read pandas' own types.
+        if not re.search("struct<>|extension<", str(column.type)):
             return column
     return pa.array([as_text(value) or None for value in values], pa.large_string())

@@ -11,9 +11,6 @@ from topwork.finetune.data.cells import is_string, mapped, mask_of, tidy_column
 from topwork.finetune.errors import InputError
 from topwork.finetune.examples import Examples, Kind, Roles, Rows, folded
 
-SPELLINGS = {"true": "yes", "false": "no"}
-"""Programs write the same flag in several ways."""
-
 
 class Selection(NamedTuple):
     table: pa.Table
@@ -90,7 +87,7 @@ def _is_empty(column: pa.ChunkedArray) -> np.ndarray:
 def _category(cell: str) -> str:
     """A column with gaps turns its whole numbers into floats when pandas saves it."""
     whole = cell.removesuffix(".0")
-    return whole if whole.isdigit() else SPELLINGS.get(folded(cell), folded(cell))
+    return whole if whole.removeprefix("-").isdigit() else folded(cell)
 
 
 def _as_numbers(values: np.ndarray) -> pa.Array:

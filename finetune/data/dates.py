@@ -34,7 +34,7 @@ IN_DIGITS = re.compile(
 WITH_MONTH_NAME = re.compile(rf"(?=.*[a-z]{{3}})(.*\b{YEAR}\b.*|\d\d?[ -]\w+[ -]\d\d)", re.I)
 CLOCK = re.compile(
     r"(?:T|,?\s+(?:at\s+)?)(\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[ap]m)?"
-    r"(?:\s?(?:Z|UTC|GMT)?(?:[+-]\d\d:?(?:\d\d)?)?))",
+    r"(?:\s?(?-i:Z|[A-Z]{2,3}T|UTC)?(?:[+-]\d\d:?(?:\d\d)?)?))",
     re.I,
 )
 LONGEST = 50
@@ -43,6 +43,11 @@ EPOCH = datetime(1970, 1, 1)
 
 def read(examples: Examples, name: str, notation: Notation) -> Parsed:
     column = examples.table[name]
+    if (row := _contradiction(column)) is not None:
+        raise InputError(
+            f"{examples.cite(name, row)}, and the other dates there do not settle which is the "
+            "day, the month and the year. Write them as 2024-12-31, or --ignore the column."
+        )
     order = order_shown(column)
     if order is None and len(rows := _ambiguous(column)):
         order = order_of_table(examples.table) or notation.date_order
@@ -85,6 +90,18 @@ def order_of_table(table: pa.Table) -> DateOrder | None:
     return shown.pop() if len(shown) == 1 else None
 
 
+def _contradiction(column: pa.ChunkedArray) -> int | None:
+    """A doubtful row, where dates come in both orders or a two-digit year seems to be first."""
+    first, second, _ = _leading_numbers(column)
+    if (first > 12).any() and (second > 12).any() and len(rows := _ambiguous(column)):
+        return int(rows[0])
+    dated = np.flatnonzero(first)
+    if len(dated) < 20 or first[dated].min() <= 12 or np.ptp(first[dated]) > 6:
+        return None
+    ends = {re.findall(r"\d+", cell)[2] for cell in column.take(dated[:5_000]).to_pylist()}
+    return int(dated[0]) if len(ends) > 10 and max(map(len, ends)) == 2 else None
+
+
 def _ambiguous(column: pa.ChunkedArray) -> np.ndarray:
     first, second, _ = _leading_numbers(column)
     return np.flatnonzero((first != second) & (np.maximum(first, second) <= 12))
@@ -103,6 +120,8 @@ def _seconds(cell: str, day_first: bool) -> float:
     if len(cell) > LONGEST:
         return math.nan
     with suppress(ValueError, OverflowError):
+        if month := re.fullmatch(rf"([01]?\d)[./-]({YEAR})", cell):
+            return _since_epoch(datetime(int(month[2]), int(month[1]), 1))
         if cell[4:5] == "-":
             return _since_epoch(datetime.fromisoformat(cell))
     # Days and times of day repeat far more than moments do, so each is parsed by itself.

@@ -1,12 +1,15 @@
 """A table within a grid of cells: below any title, and with empty rows here and there."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from topwork.finetune.data import numbers
 from topwork.finetune.errors import counted, listed
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, folded
@@ -14,6 +17,7 @@ from topwork.finetune.examples import Examples, folded
 RECORDS_SAMPLED = 100
 MOST_FULL_LINES_ABOVE = 10
 ROWS_AT_ONCE = 4_096
+TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -107,7 +111,19 @@ def examples(name: str, header: Record, title: str, found: Body, unit: str) -> E
         for index, heading in enumerate(header.cells)
         if heading.strip() or pc.any(pc.not_equal(found.table[index], "")).as_py()
     ]
-    return Examples.of(name, found.table.select(used), [f"{unit} {line}" for line in found.lines])
+    table, places = found.table.select(used), [f"{unit} {line}" for line in found.lines]
+    if _ends_in_a_total(table):
+        notice(f"Skipped the total at the foot of {name} ({places.pop()}).")
+    return Examples.of(name, table[: len(places)], places)
+
+
+def _ends_in_a_total(table: pa.Table) -> bool:
+    if len(table) < 3 or not any(TOTAL.fullmatch(c[-1].as_py().strip()) for c in table.columns):
+        return False
+    columns = (numbers.parse(c, numbers.decimal_shown(c) or "point").values for c in table.columns)
+    return any(
+        np.isclose(values[-1], np.nansum(values[:-1]), 1e-3, 0) and values[-1] for values in columns
+    )
 
 
 def _holds_a_heading(record: Record, sample: list[Record], expected: set[str]) -> bool:

@@ -1,6 +1,7 @@
 """JSON Lines, and JSON that holds an array of rows."""
 
 import json
+from typing import Any
 
 from topwork.finetune.data import in_memory
 from topwork.finetune.data.files import File, lines_of, text_of
@@ -23,6 +24,8 @@ def read(file: File) -> Examples:
         return _by_line(file, text)
     except (RecursionError, ValueError):
         raise InputError(f"{file.name} holds JSON that is too deep or too long.") from None
+    if isinstance(whole, dict) and file.path.suffix.lower() == ".json":
+        whole = _from_columns(whole) or whole
     if isinstance(whole, dict):
         arrays = [name for name, value in whole.items() if _are_rows(value)]
         if len(arrays) > 1:
@@ -55,6 +58,15 @@ def _by_line(file: File, text: str) -> Examples:
     if not records:
         raise InputError(f"{file.name} is empty. It needs at least one row.")
     return Examples.of(file.name, in_memory.from_records(records), places)
+
+
+def _from_columns(whole: dict[str, Any]) -> list[dict[str, object]]:
+    """Rows from an object of columns: lists, or as pandas writes them, objects by row number."""
+    columns = [dict(enumerate(c)) if isinstance(c, list) else c for c in whole.values()]
+    are_alike = all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns)
+    if not (columns and are_alike) or any(map(_are_rows, whole.values())):
+        return []
+    return [{name: c[row] for name, c in zip(whole, columns, strict=True)} for row in columns[0]]
 
 
 def _are_rows(value: object) -> bool:

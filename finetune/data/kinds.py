@@ -1,22 +1,25 @@
 """What a column holds, judged from a sample of its cells."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.data import dates, image_paths, images, numbers
-from topwork.finetune.data.cells import Parsed, tidy_column
+from topwork.finetune.data.cells import ANSWERS, Parsed, tidy_column
 from topwork.finetune.examples import Kind
 
 MOST_UNREADABLE = 0.1
 """The share of a column of numbers or dates that may be something else."""
 FEW_VALUES = 50
 FEWEST_WORDS_OF_A_SENTENCE = 6
-NAME_OF_A_KEY = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx)$|^unnamed: 0$)|[a-z]I[dD]$")
+NAME_OF_A_KEY = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(index|idx|unnamed: 0)$)|[a-z]I[dD]$"
+)
 CODE = re.compile(r"(?=.*[\d@])[!-~]+")
+MEASURE = re.compile(r"[<>~]?\s?-?(?!0\d)[\d.,]+\s?\+?([^\d\s]{1,4}[23]?)?")
 LEADING_ZERO = re.compile(r"0\d+")
 YEAR_OR_TIME = re.compile(r"(?<!\d)((19|20)\d\d|\d\d?:\d\d)(?!\d)")
 # Scripts that put no spaces between words, in which about two characters make a word.
@@ -32,8 +35,8 @@ class Finding(NamedTuple):
     """In a typical cell."""
 
 
-def examine(name: str, sample: pa.ChunkedArray) -> Finding:
-    """`sample` keeps the order of the file's rows."""
+def examine(name: str, sample: pa.ChunkedArray, rows: int) -> Finding:
+    """`sample` keeps the order of the file, which has so many `rows`."""
     if images.holds_images(sample) or image_paths.holds_paths(sample):
         return Finding("image")
     if pa.types.is_nested(sample.type):
@@ -42,12 +45,14 @@ def examine(name: str, sample: pa.ChunkedArray) -> Finding:
     distinct = set(cells)
     if not distinct:
         return Finding(None, "empty")
+    if all(cell.lower() in ANSWERS for cell in distinct):
+        return Finding("category")
     repeats = len(distinct) <= max(len(cells) / 5, min(len(cells) / 2, FEW_VALUES / 5))
     is_key = NAME_OF_A_KEY.search(name) is not None
     if is_key and not (repeats and len(distinct) <= FEW_VALUES):
         return Finding(_plain_kind(sample, distinct) or "category", "an identifier")
     if not is_key and (kind := _plain_kind(sample, distinct)):
-        is_serial = kind == "number" and _is_serial(numbers.parse(sample).values)
+        is_serial = kind == "number" and _is_serial(numbers.parse(sample).values, rows)
         return Finding(kind, "an identifier" if is_serial else None)
 
     words = float(np.mean([len(UNSPACED.sub(" x ", cell).split()) for cell in distinct]))
@@ -57,16 +62,24 @@ def examine(name: str, sample: pa.ChunkedArray) -> Finding:
         return Finding("category", words=words)
     if words < 2 and len(distinct) <= len(cells) / 2:
         return Finding("category", words=words)
+    if _most(distinct, MEASURE.fullmatch):
+        return Finding("text", "numbers mixed with units or signs")
     if _most(distinct, CODE.fullmatch):
         return Finding("text", "an identifier")
     return Finding("text", words=words)
 
 
+def are_codes(cells: Collection[str]) -> bool:
+    """Such as postal ones: they have leading zeros, and not by one slip of the hand."""
+    padded = sum(LEADING_ZERO.fullmatch(cell) is not None for cell in cells)
+    return padded > len(cells) / 50 or (padded > 0 and len(set(map(len, cells))) == 1)
+
+
 def _plain_kind(sample: pa.ChunkedArray, distinct: set[str]) -> Kind | None:
     if _fits(dates.parse(sample), 0.02):  # Few numbers of eight digits are dates by chance.
         return "date"
-    if any(map(LEADING_ZERO.fullmatch, distinct)) and max(map(len, distinct)) > 2:
-        return None  # Codes, such as postal ones.
+    if are_codes(distinct) and max(map(len, distinct)) > 2:
+        return None
     return "number" if _fits(numbers.parse(sample), MOST_UNREADABLE) else None
 
 
@@ -75,11 +88,12 @@ def _fits(parsed: Parsed, tolerance: float) -> bool:
     return bool(read and unread <= tolerance * (read + unread))
 
 
-def _is_serial(values: np.ndarray) -> bool:
-    """Whole numbers that never repeat, and that rise through the file or leave few gaps."""
+def _is_serial(values: np.ndarray, rows: int) -> bool:
+    """Whole numbers that never repeat, and that creep up through the file or leave few gaps."""
     if len(values) < 10 or (values % 1 != 0).any() or len(np.unique(values)) < len(values):
         return False
-    return bool((np.diff(values) > 0).all() or np.ptp(values) < 2 * len(values))
+    steps = np.diff(values)
+    return bool(((steps > 0).all() and np.median(steps) < 20) or np.ptp(values) < 2 * rows)
 
 
 def _is_like_a_date(cell: str) -> bool:

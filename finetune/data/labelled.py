@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -21,6 +22,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 
 ROWS_CHECKED_FOR_LEAKS = 5_000
+MOST_COPIES = 10
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,14 @@ def _split(examples: Examples, strata: np.ndarray, assigned: Roles, recipe: Reci
 
 
 def _input_keys(examples: Examples) -> np.ndarray:
-    """A text or an image that recurs is a copy whatever its side columns say, unless all recur."""
+    """A text or an image that recurs is a copy whatever its side columns say, unless it is as
+    common as "No comment".
+    """
     contents, sides = examples.fact("content"), examples.fact("side")
-    own = contents[~examples.is_held_out]
-    is_enough = (contents != "") & (len(set(own)) > len(own) / 5)
-    return np.where(is_enough, contents, contents + sides)
+    counts = Counter(contents[~examples.is_held_out])
+    most = max(MOST_COPIES, counts.total() / 50)
+    is_stock = np.array([not content or counts[content] > most for content in contents])
+    return np.where(is_stock, contents + sides, contents)
 
 
 def _recurs_by_chance(table: pa.Table, assigned: Roles) -> bool:

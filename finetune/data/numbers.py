@@ -64,11 +64,14 @@ def decimal_of_table(table: pa.Table) -> Decimal | None:
 
 
 def _decimal_by_context(examples: Examples, name: str, row: int, notation: Notation) -> Decimal:
-    like_training = notation.decimal if notation.separator == examples.separator else None
-    if decimal := decimal_of_table(examples.table) or like_training:
-        return decimal
-    # Programs that write decimal commas do not separate cells with commas, and seldom with tabs.
+    if notation.decimal and notation.separator == examples.separator:
+        return notation.decimal
     cell, column = examples.table[name][row].as_py(), examples.table[name]
+    # Programs that write decimal commas seldom separate cells with commas.
+    if examples.separator in (",", None) and "," not in cell:
+        return "point"
+    if decimal := decimal_of_table(examples.table):
+        return decimal
     if examples.separator == "," or (examples.separator != ";" and "," not in cell):
         return "point"
     # Fixed decimals would be on every number, and trimmed ones would not all have three digits.

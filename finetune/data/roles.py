@@ -4,8 +4,10 @@ from typing import get_args
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from topwork.finetune.data import dates, image_paths, kinds, leaks, numbers
+from topwork.finetune.data.cells import tidy_column
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, Kind, Notation, Roles
@@ -36,7 +38,10 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
     others = [n for n in examples.table.column_names if n not in taken and n not in unused]
     sample, stated = _sample(examples), _stated_kinds(examples, recipe)
     if chosen:
-        inputs = {name: stated.get(name) or _named_kind(name, sample) for name in chosen}
+        inputs = {
+            name: stated.get(name) or _named_kind(name, _examine(name, examples, sample))
+            for name in chosen
+        }
         unused |= {name: "not an --input" for name in others if name not in inputs}
     else:
         inputs, objections = _find_inputs(examples, sample, others, labels, stated)
@@ -52,7 +57,7 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
         )
     notation = Notation(
         examples.separator,
-        recipe.decimal or numbers.decimal_of_table(sample),
+        recipe.decimal or (numbers.decimal_of_table(sample) if examples.separator == ";" else None),
         recipe.date_order or dates.order_of_table(sample),
     )
     unused = {name: why for name, why in unused.items() if name not in {*taken, time}}
@@ -92,8 +97,16 @@ def _stated_kinds(examples: Examples, recipe: Recipe) -> dict[str, Kind]:
     return stated
 
 
-def _named_kind(name: str, sample: pa.Table) -> Kind:
-    finding = kinds.examine(name, sample[name])
+def _examine(name: str, examples: Examples, sample: pa.Table) -> kinds.Finding:
+    finding = kinds.examine(name, sample[name], len(examples))
+    if finding.kind is None:  # The sample may have missed a column's few cells.
+        column = examples.table[name].filter(~examples.is_held_out)
+        filled = column.filter(pc.not_equal(tidy_column(column), ""))
+        return kinds.examine(name, filled[:ROWS_SAMPLED], len(examples))
+    return finding
+
+
+def _named_kind(name: str, finding: kinds.Finding) -> Kind:
     if finding.kind is None:
         raise InputError(f'The --input "{name}" is {finding.objection}. Name another column.')
     return "text" if finding.words >= 3 else finding.kind
@@ -109,7 +122,7 @@ def _find_inputs(
     """The columns to learn from, and the objection to each of the rest."""
     findings, objections = {}, {}
     for name in candidates:
-        found = kinds.Finding(stated[name]) if name in stated else kinds.examine(name, sample[name])
+        found = kinds.Finding(stated[name]) if name in stated else _examine(name, examples, sample)
         if found.kind != "image" and any(leaks.restates(sample[name], sample[n]) for n in labels):
             objections[name] = "a restatement of the label"
         elif found.kind == "image" and _has_no_files(examples, name):

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from topwork.finetune.data import dates, numbers
 from topwork.finetune.data.cells import tidy_column
 from topwork.finetune.data.image_folders import PART_NAMES
-from topwork.finetune.errors import InputError, quoted
+from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.examples import Examples, folded
 
 
@@ -20,6 +21,14 @@ def in_order(path: str) -> list[str | int]:
 def join(name: str, shards: Mapping[str, Examples]) -> Examples:
     """The keys are the files' paths within their folder."""
     first = next(iter(shards.values()))
+    for notation in numbers.decimal_of_table, dates.order_of_table:
+        if len(shown := {notation(shard.table) for shard in shards.values()} - {None}) > 1:
+            raise InputError(
+                f"The files in {name} write numbers or dates in different ways "
+                f"({listed(sorted(map(str, shown)))}). Save them alike."
+            )
+    if len({shard.separator for shard in shards.values()} - {None}) > 1:
+        raise InputError(f"The files in {name} have different separators. Save them alike.")
     aligned = [_aligned(shard, first) for shard in shards.values()]
     for heading in first.table.column_names:
         kinds = {shard.table[heading].type for shard in aligned} - {pa.null()}

@@ -1,6 +1,7 @@
 """The rows of one source that are fit to learn from or to score, with every omission reported."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,14 +19,20 @@ IMAGES_PER_CHECK = 2_048
 UNREADABLE = "?"
 
 
-def usable(source: Examples, roles: Roles, kind: type[Task]) -> Examples:
-    """The inputs alone. Each row's `label`, `weight`, `content` and `side` join its facts."""
-    if clash := [name for name in roles.labels if name in roles.inputs]:
+def usable(
+    source: Examples, roles: Roles, kind: type[Task], headings: Sequence[str] = ()
+) -> Examples:
+    """The inputs alone. Each row's `label`, `weight`, `content` and `side` join its facts.
+
+    `headings` are those of the labels, where they are not as in training.
+    """
+    if clash := [name for name in headings or roles.labels if name in roles.inputs]:
         raise InputError(f"{quoted(clash)} is an input. Give --label another column.")
     selection = columns.select(source, roles)
-    names = ["label"] if source.is_folder else list(map(source.require, roles.labels))
-    labels, weights = kind.read(source, names, roles.notation), _weights(source, roles)
+    names = ["label"] if source.is_folder else list(map(source.require, headings or roles.labels))
+    labels = kind.read(source, names, roles)
     unlabelled = mask_of(labels.is_null())
+    weights = _weights(source, roles, unlabelled)
     if unlabelled.all():
         advice = (
             "Put each image in a folder named after its class, or give a table of image paths."
@@ -68,14 +75,14 @@ def _report_unreadable(source: Examples, name: str, kind: str, rows: Rows) -> No
     notice(f"{fault} {counted(len(rows), 'such cell')} will count as missing.")
 
 
-def _weights(source: Examples, roles: Roles) -> np.ndarray:
+def _weights(source: Examples, roles: Roles, unlabelled: np.ndarray) -> np.ndarray:
     if not roles.weight:
         return np.ones(len(source))
     if not (name := source.find(roles.weight)):
         notice(f'{source.name} has no column "{roles.weight}", so its rows all count the same.')
         return np.ones(len(source))
     weights = numbers.read(source, name, roles.notation).values
-    if len(wrong := np.flatnonzero(~(weights >= 0))):
+    if len(wrong := np.flatnonzero(~(weights >= 0) & ~unlabelled)):
         raise InputError(f"{source.cite(name, wrong[0])}. A weight must be a number, 0 or more.")
     return weights
 

@@ -31,6 +31,7 @@ PARTS: dict[str, type[Preprocessor]] = {
 }
 SPREADS: dict[Modality, float] = {"text": 1.0, "image": 1.0, "table": 0.5}
 """How far each part of a stacked row typically lies from that part's mean."""
+MID_GREY = 0.5
 ROWS_TO_SCALE_BY = 2_000
 
 
@@ -111,13 +112,21 @@ class RowPreprocessor(Preprocessor):
 
 def balanced(parts: Mapping[Modality, Inputs], train: Rows) -> dict[Modality, Sequence[float]]:
     """A scaling under which no part drowns another for having more features, or larger ones."""
-    rows, scaling = train[:: len(train) // ROWS_TO_SCALE_BY + 1], dict[Modality, Sequence[float]]()
-    for modality, part in parts.items() if len(parts) > 1 else ():
-        sample = as_scipy(part.batch(rows))
-        variance = sample.power(2).sum() / len(rows) - (sample.mean(axis=0) ** 2).sum()
-        offset = float(sample.mean()) if modality == "image" else 0.0
-        scaling[modality] = offset, SPREADS[modality] / float(np.sqrt(max(variance, 1e-3)))
-    return scaling
+    return {
+        modality: (
+            MID_GREY * (modality == "image"),
+            SPREADS[modality] / max(spread_of(part, train), 0.03),
+        )
+        for modality, part in parts.items()
+        if len(parts) > 1
+    }
+
+
+def spread_of(inputs: Inputs, rows: Rows) -> float:
+    """How far a row typically lies from the mean one."""
+    sample = as_scipy(inputs.batch(rows[:: len(rows) // ROWS_TO_SCALE_BY + 1])).astype(float)
+    variance = sample.power(2).sum() / sample.shape[0] - (sample.mean(axis=0) ** 2).sum()
+    return float(np.sqrt(variance)) if variance > 1e-9 else 0.0
 
 
 def as_scipy(matrix: Matrix) -> sparse.csr_array:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import torch
 from scipy import sparse
 
+from topwork.finetune.data.cells import ANSWERS, are_answers, mapped
 from topwork.finetune.encoding.bags import Bags
 from topwork.finetune.encoding.inputs import Inputs, Preprocessor, Settings, Vectors
 from topwork.finetune.hardware import Hardware
@@ -84,7 +85,9 @@ class TablePreprocessor(Preprocessor):
     def _one_hot(self, names: list[pa.ChunkedArray], rows: int) -> sparse.csr_array:
         places, width = np.empty((rows, len(names)), np.int32), 0
         for number, (known, column) in enumerate(zip(self.categories, names, strict=True)):
-            found = pc.index_in(column, pa.array(known, column.type)).fill_null(len(known))
+            found = pc.index_in(
+                _spelt_as(known, column), pa.array(known, pa.large_string())
+            ).fill_null(len(known))
             places[:, number] = width + found.to_numpy()
             width += len(known) + 1
         parts = np.ones(places.size, np.float32), places.ravel(), np.arange(rows + 1) * len(names)
@@ -111,6 +114,15 @@ def _numbers_of_dates(column: pa.ChunkedArray) -> list[np.ndarray]:
     turns = pc.day_of_year(column).to_numpy() / 366, seconds % SECONDS_A_DAY / SECONDS_A_DAY
     waves = [wave(2 * np.pi * turn) for turn in turns for wave in (np.sin, np.cos)]
     return [seconds, pc.day(column).to_numpy().astype(float), *waves]
+
+
+def _spelt_as(known: Sequence[str], column: pa.ChunkedArray) -> pa.Array:
+    """Programs write the same flag as 1, Y or true."""
+    cells = column.cast(pa.large_string()).combine_chunks()
+    if not are_answers(flags := sorted(set(known) - {""})):
+        return cells
+    spellings = {ANSWERS[flag]: flag for flag in flags}
+    return mapped(lambda cell: spellings[ANSWERS[cell]] if cell in ANSWERS else cell, cells)
 
 
 def _common(column: pa.ChunkedArray) -> list[str]:

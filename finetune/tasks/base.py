@@ -12,7 +12,7 @@ from torch import Tensor
 
 from topwork.finetune import metrics
 from topwork.finetune.errors import InputError, listed
-from topwork.finetune.examples import Examples, Notation, Rows, Split
+from topwork.finetune.examples import Examples, Roles, Rows, Split
 from topwork.finetune.recipe import Recipe
 
 Scores = dict[str, np.ndarray]
@@ -80,8 +80,8 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def read(cls, examples: Examples, columns: Sequence[str], notation: Notation) -> pa.Array:
-        """Each row's label, or null where it has none."""
+    def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
+        """Each row's label, or null. `columns` are what these examples call `roles.labels`."""
 
     @classmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 """Two classes: one to find, and a threshold on its probability."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -9,26 +9,19 @@ import numpy as np
 from scipy.special import expit
 from torch import Tensor
 
-from topwork.finetune.errors import InputError, quoted
+from topwork.finetune.data.cells import ANSWERS, are_answers
+from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import folded
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import thresholds
 from topwork.finetune.tasks.base import Scores, Truth, ratio
 from topwork.finetune.tasks.classification import Classification
-from topwork.finetune.tasks.labelling import ANSWERS
-from topwork.finetune.tasks.thresholds import Tally
+from topwork.finetune.tasks.thresholds import SURE, Tally
 
 IMBALANCED_UNDER = 0.3
 OTHER_YESES = {"positive", "pos", "ja", "oui", "si", "sí", "sì", "sim", "wahr", "vrai", "да", "是"}
 MERITS = {"f1": Tally.f1, "macro_f1": Tally.macro_f1, "balanced_accuracy": Tally.balanced_accuracy}
-SURE = 1e9
-
-
-def are_two(labels: Iterable[str]) -> bool:
-    """Two labels, or yes and no in any number of spellings."""
-    distinct = set(labels)
-    return len(distinct) == 2 or {ANSWERS.get(folded(name)) for name in distinct} == {True, False}
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,9 @@ class Binary(Classification):
         labels = _respelt(labels, spellings)
         task, counts = super().from_labels(labels, columns, recipe), Counter(labels)
         if others := sorted(set(spellings) - set(counts)):
-            notice(f"{quoted(others)} will count as {' or '.join(map(repr, task.names))}.")
+            meant = zip(others, _respelt(np.array(others, object), task.names), strict=True)
+            said = listed(f'"{other}" as "{name}"' for other, name in meant)
+            notice(f"Yes and no are spelt in several ways. These will count alike: {said}.")
         rarer = min(reversed(task.names), key=counts.__getitem__)
         positive = _positive(task.names, rarer, recipe.positive)
         is_imbalanced = counts[rarer] < IMBALANCED_UNDER * len(labels)
@@ -85,6 +80,8 @@ class Binary(Classification):
 
     def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
         is_true = (truth.targets == self.positive).numpy()
+        if is_true.all() or not is_true.any():
+            return self
         rows = self._margins(outputs), is_true, truth.weights.double().numpy()
         if floor := self.min_recall or self.min_precision:
             kept = Tally.recall if self.min_recall else Tally.precision
@@ -128,9 +125,9 @@ class Binary(Classification):
 
 def _respelt(labels: np.ndarray, spellings: Sequence[str]) -> np.ndarray:
     """Where the spellings are all of yes and no, each answer takes the first that means it."""
-    first = {ANSWERS.get(folded(name)): name for name in reversed(spellings)}
-    if set(first) != {True, False}:
+    if not are_answers(spellings):
         return labels
+    first = {ANSWERS.get(folded(name)): name for name in reversed(spellings)}
     new = {label: first.get(ANSWERS.get(folded(label)), label) for label in set(labels)}
     return np.array([new[label] for label in labels], object)
 

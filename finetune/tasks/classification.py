@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from topwork.finetune.data.cells import tidy_column
 from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples, Notation
+from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks.base import Scores, Truth, ratio
 from topwork.finetune.tasks.labelling import Labelling, as_classes
@@ -28,10 +28,10 @@ class Classification(Labelling):
     kind: ClassVar[str] = "classification"
     METRICS: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "balanced_accuracy")
     OPTIONS: ClassVar[tuple[str, ...]] = ("class_weight",)
-    class_weights: Sequence[float] | None = None
+    is_balanced: bool = False
 
     @classmethod
-    def read(cls, examples: Examples, columns: Sequence[str], notation: Notation) -> pa.Array:
+    def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
         labels = tidy_column(examples.table[columns[0]])
         return pc.if_else(pc.equal(labels, ""), None, labels)
 
@@ -49,11 +49,8 @@ class Classification(Labelling):
                 "Add rows of another class, or give --label another column."
             )
         default = "balanced_accuracy" if recipe.class_weight else "accuracy"
-        task = cls(cls.chosen_metric(recipe, default), as_classes(counts))
-        if not recipe.class_weight:
-            return task
-        evenly = len(labels) / len(counts)
-        return replace(task, class_weights=[evenly / counts[name] for name in task.names])
+        metric = cls.chosen_metric(recipe, default)
+        return cls(metric, as_classes(counts), is_balanced=bool(recipe.class_weight))
 
     def encode(self, labels: np.ndarray) -> Tensor:
         """A label that is not a class is numbered after the classes, so it is never predicted."""
@@ -64,10 +61,12 @@ class Classification(Labelling):
         return set(labels)
 
     def emphasised(self, truth: Truth) -> Truth:
-        if self.class_weights is None:
-            return truth
-        by_class = torch.tensor([*self.class_weights, 1.0])
-        return Truth(truth.targets, truth.weights * by_class[truth.targets.clamp(max=self.width)])
+        targets, weights = truth
+        return (
+            Truth(targets, weights / targets.bincount(weights)[targets])
+            if self.is_balanced
+            else truth
+        )
 
     def as_vectors(self, targets: Tensor) -> Tensor:
         return functional.one_hot(targets, self.width).float()

@@ -8,21 +8,22 @@ import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.data import numbers
-from topwork.finetune.data.cells import is_list, tidy_column
+from topwork.finetune.data.cells import ANSWERS, are_answers, is_list, tidy_column
+from topwork.finetune.data.kinds import are_codes
 from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.examples import Examples, Roles, folded
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks.base import Task
-from topwork.finetune.tasks.binary import Binary, are_two
+from topwork.finetune.tasks.binary import Binary
 from topwork.finetune.tasks.classification import Classification
 from topwork.finetune.tasks.label_sets import LabelSets, members
-from topwork.finetune.tasks.labelling import ANSWERS, check_count
+from topwork.finetune.tasks.labelling import check_count
 from topwork.finetune.tasks.probability import Probability
 from topwork.finetune.tasks.regression import Regression
 
 MOST_NUMBERED_CLASSES = 20
 """Beyond this many, numbers may as well be counts or prices as the names of classes."""
-NAME_OF_CLASSES = re.compile(r"class|categor|code|(^|[\W_])id$", re.IGNORECASE)
+NAME_OF_CLASSES = re.compile(r"(^|[\W_])(class|category|code|id)$", re.IGNORECASE)
 STATED: dict[str | None, type[Task]] = {
     kind.kind: kind for kind in (LabelSets, Probability, Regression)
 }
@@ -70,7 +71,8 @@ def _inferred(examples: Examples, columns: Sequence[str], recipe: Recipe) -> typ
             f"{counted(counts.total(), 'row')}, too few rows for each to be a class. "
             "Add rows, give --label another column, or insist with --task classification."
         )
-    return Binary if are_two(counts) else Classification
+    is_binary = len(counts) == 2 or (are_answers(counts) and not recipe.task)
+    return Binary if is_binary else Classification
 
 
 def _of_several(examples: Examples, columns: Sequence[str]) -> type[Task]:
@@ -79,10 +81,11 @@ def _of_several(examples: Examples, columns: Sequence[str]) -> type[Task]:
         return LabelSets
     for name, distinct in cells.items():
         values, is_unreadable = numbers.parse(pa.chunked_array([list(distinct)]))
-        if is_unreadable.sum() >= np.isfinite(values).sum():
+        are_classes = are_codes(distinct) or NAME_OF_CLASSES.search(name)
+        if are_classes or is_unreadable.sum() >= np.isfinite(values).sum():
             raise InputError(
-                f'Several labels must all be numbers, or all be yes or no, and "{name}" is '
-                "neither. Train a model for each label."
+                f'Several labels must all be quantities, or all be yes or no, and "{name}" looks '
+                "like neither. Train a model for each label, or add --task regression."
             )
     return Regression
 
@@ -102,10 +105,12 @@ def _of_lists(column: pa.ChunkedArray, name: str) -> type[Task]:
 
 def _are_sets(counts: Counter[str]) -> bool:
     """Not if a bar is only part of a class's name: then its parts turn up nowhere else."""
-    if all(cell[0] == "[" and members(cell) != [cell] for cell in counts):
-        return bool(counts)
+    if any(cell[0] == "[" and members(cell) != [cell] for cell in counts):
+        return True
     if not any("|" in cell for cell in counts):
-        return False
+        # Commas are common in names and numbers, so each part must be a label by itself.
+        joined = (re.split(r"\s*[,;]\s*", cell) for cell in counts if re.search(r"\D[,;]", cell))
+        return sum(all(part in counts for part in parts) for parts in joined) > 1
     return max(Counter(n for cell in counts for n in members(cell) or []).values(), default=0) > 1
 
 
@@ -113,23 +118,20 @@ def _is_quantity(counts: Counter[str], name: str, *, is_hinted: bool) -> bool:
     cells = pa.chunked_array([list(counts)], pa.string())
     values, is_unreadable = numbers.parse(cells, numbers.decimal_shown(cells) or "point")
     is_number, rows = np.isfinite(values), np.array(list(counts.values()))
-    are_codes = any(re.fullmatch(r"0\d+", cell) for cell in counts)
-    if are_codes or is_number.sum() <= is_unreadable.sum():
+    if are_codes(counts) or is_number.sum() <= is_unreadable.sum():
         return False
     values, rows = values[is_number], rows[is_number]
-    are_repeated = rows.sum() >= 2 * len(values)
-    if is_hinted or not are_repeated:
-        return True
-    if len(values) <= MOST_NUMBERED_CLASSES:
+    are_repeated, are_whole = rows.sum() >= 2 * len(values), not (values % 1).any()
+    if not is_hinted and are_repeated and len(values) <= MOST_NUMBERED_CLASSES:
         return False
-    if (values % 1 != 0).any():
+    if is_hinted or not are_whole:
         return True
     leave_few_gaps = np.ptp(values) < 2 * len(values)
     # A quantity has rare values, unless it is rounded.
-    are_all_common = rows.min() > 1 and np.gcd.reduce(values.astype(np.int64)) == 1
-    if leave_few_gaps or are_all_common or NAME_OF_CLASSES.search(name):
+    are_all_common = (rows == 1).mean() < 0.1 and np.gcd.reduce(values.astype(np.int64)) == 1
+    if (are_repeated and (leave_few_gaps or are_all_common)) or NAME_OF_CLASSES.search(name):
         raise InputError(
-            f'"{name}" holds {len(values):,} whole numbers, repeated, which could be the numbers '
+            f'"{name}" holds {len(values):,} whole numbers, which could be the numbers '
             "of classes or a quantity. Add --task classification or --task regression."
         )
     return True

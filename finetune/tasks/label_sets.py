@@ -11,17 +11,18 @@ from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from topwork.finetune.data.cells import is_list, mapped, tidy, tidy_column
+from topwork.finetune.data.cells import ANSWERS, is_list, mapped, tidy, tidy_column
 from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples, Notation, folded
+from topwork.finetune.examples import Examples, Roles, folded
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import thresholds
 from topwork.finetune.tasks.base import Scores, Truth
-from topwork.finetune.tasks.labelling import ANSWERS, Labelling, as_classes, check_count
+from topwork.finetune.tasks.labelling import Labelling, as_classes, check_count
 from topwork.finetune.tasks.thresholds import Tally
 
 SETS = pa.list_(pa.string())
@@ -55,13 +56,16 @@ class LabelSets(Labelling):
         return {f"threshold:{name}": p for name, p in zip(self.names, chances, strict=True)}
 
     @classmethod
-    def read(cls, examples: Examples, columns: Sequence[str], notation: Notation) -> pa.Array:
+    def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
         if len(columns) > 1:
-            return _from_flags(examples, columns)
+            return _from_flags(examples, columns, roles.labels)
         column = examples.table[columns[0]]
-        if not is_list(column):
-            return mapped(members, tidy_column(column), SETS)
-        return pa.array([each and _as_set(each) for each in column.to_pylist()], SETS)
+        if is_list(column):
+            return pa.array([each and _as_set(each) for each in column.to_pylist()], SETS)
+        cells = tidy_column(column)
+        if not pc.any(pc.match_substring_regex(cells, r"\||^\[")).as_py():
+            cells = pc.replace_substring_regex(cells, "[,;]", "|")
+        return mapped(members, cells, SETS)
 
     @classmethod
     def strata(cls, labels: np.ndarray) -> np.ndarray:
@@ -168,7 +172,7 @@ def _as_set(labels: Sequence[object]) -> list[str]:
     return sorted(set(map(tidy, labels)) - {""})
 
 
-def _from_flags(examples: Examples, columns: Sequence[str]) -> pa.Array:
+def _from_flags(examples: Examples, columns: Sequence[str], labels: Sequence[str]) -> pa.Array:
     """A row with an empty flag has no label, unless its column is one of ticks and blanks."""
     flags = []
     for name in columns:
@@ -179,6 +183,6 @@ def _from_flags(examples: Examples, columns: Sequence[str]) -> pa.Array:
         if wrong := [row for row, cell in enumerate(cells) if cell not in answers]:
             raise InputError(f"{examples.cite(name, wrong[0])}, which is not 0 or 1, yes or no.")
         flags.append([answers[cell] for cell in cells])
-    names = np.array(columns, object)
+    names = np.array(labels, object)
     rows = np.array(flags, float).T
     return pa.array([None if np.isnan(row).any() else list(names[row > 0]) for row in rows], SETS)

@@ -17,9 +17,6 @@ from topwork.finetune.examples import Split, folded
 from topwork.finetune.tasks.base import Task, Truth
 
 MOST_CLASSES = 10_000
-YES = ("yes", "y", "true", "t", "1", "1.0")
-NO = ("no", "n", "false", "f", "0", "0.0")
-ANSWERS = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
 
 
 @dataclass(frozen=True)

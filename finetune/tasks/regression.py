@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from topwork.finetune.data import numbers
 from topwork.finetune.errors import InputError, counted, quoted
-from topwork.finetune.examples import Examples, Notation
+from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks.base import Scores, Task, Truth, ratio
 
@@ -43,10 +43,10 @@ class Regression(Task):
     """For each quantity: at its centre, for each further unit of the prediction, and at least."""
 
     @classmethod
-    def read(cls, examples: Examples, columns: Sequence[str], notation: Notation) -> pa.Array:
+    def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
         quantities = []
         for name in columns:
-            values, is_unreadable = numbers.read(examples, name, notation)
+            values, is_unreadable = numbers.read(examples, name, roles.notation)
             if len(rows := np.flatnonzero(is_unreadable)):
                 raise InputError(
                     f"{examples.cite(name, rows[0])}, which is not a number. Correct or empty "
@@ -131,7 +131,8 @@ class Regression(Task):
         slope *= len(errors) >= FEWEST_ROWS_FOR_A_SLOPE
         shape = np.stack([mean - slope * values.mean(0), slope, NARROWEST_SHARE * mean])
         share = min(1, COVERAGE * (len(errors) + 1) / len(errors))
-        factor = np.quantile(errors / _reach(shape, values), share, axis=0, method="inverted_cdf")
+        ratios, weights = errors / _reach(shape, values), truth.weights.double().numpy()
+        factor = np.quantile(ratios, share, axis=0, method="inverted_cdf", weights=weights)
         return replace(self, half_widths=(shape * factor).tolist())
 
     def decide(self, outputs: Tensor) -> np.ndarray:

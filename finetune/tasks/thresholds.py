@@ -8,6 +8,8 @@ from scipy.special import expit
 
 from topwork.finetune.tasks.base import ratio
 
+SURE = 1e9
+"""Log odds past any that a model gives."""
 CUTS_TRIED = 128
 SOFTNESS = 0.1
 """Of the scores' spread. A row this near a cut counts partly on both sides, so that the best cut
@@ -65,7 +67,7 @@ def best_that_keeps(
 ) -> float:
     """The cut that holds precision or recall to a floor and does best by the other.
 
-    If none holds it, the one that comes nearest.
+    If none holds it, one that never says yes, so that this model ranks below any that can.
     """
     levels, level_of = np.unique(scores.round(5), return_inverse=True)
     found, said = (
@@ -74,6 +76,6 @@ def best_that_keeps(
     tally = Tally(found, said, found[:1], said[:1])
     holds = kept(tally) >= floor - 1e-9
     other = tally.precision() if kept is Tally.recall else tally.recall()
-    merits = np.where(holds, 1 + other + 1e-6 * kept(tally), kept(tally))
+    merits = np.where(holds, other + 1e-6 * kept(tally), -1)
     cuts = np.append(levels[0] - 1, (levels[:-1] + levels[1:]) / 2)
-    return float(cuts[merits.argmax()])
+    return float(cuts[merits.argmax()]) if holds.any() else SURE

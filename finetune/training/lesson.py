@@ -20,14 +20,17 @@ class Lesson:
     task: Task
 
     @cached_property
-    def emphasised(self) -> Truth:
-        """Every row, weighted as a loss should weigh it. The training rows' mean weight is 1."""
-        targets, weights = self.task.emphasised(self.truth)
-        return Truth(targets, weights / weights[self.split.train].mean())
+    def training(self) -> Truth:
+        """Weighted as a loss should weigh them, with a mean weight of 1."""
+        targets, weights = self.task.emphasised(self.truth.take(self.split.train))
+        return Truth(targets, weights / weights.mean())
 
     @cached_property
-    def training(self) -> Truth:
-        return self.emphasised.take(self.split.train)
+    def emphasised(self) -> Truth:
+        """The same weights, in the places of all the rows."""
+        weights = self.truth.weights.clone()
+        weights[self.split.train] = self.training.weights
+        return Truth(self.truth.targets, weights)
 
     @cached_property
     def validation(self) -> Truth:

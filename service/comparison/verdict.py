@@ -69,7 +69,9 @@ def _details(best: Scored, metric: str) -> list[str]:
     """What the one score leaves out."""
     shown = {name: figure(name, score.value) for name, score in best.test.items()}
     details = []
-    if threshold := best.rule.get("threshold"):
+    if (threshold := best.rule.get("threshold")) == 1:
+        details.append("It never says yes: no threshold kept --min-precision on validation rows.")
+    elif threshold:
         details.append(
             f"It says yes above a probability of {threshold:.3g}, chosen on validation rows, for "
             f"{shown['precision']} precision at {shown['recall']} recall."

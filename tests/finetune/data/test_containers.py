@@ -189,3 +189,10 @@ def test_a_stray_cell_at_the_far_end_of_a_sheet_is_refused_before_room_is_made_f
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(topwork.InputError, match="column XFD and row 1,048,576"):
         read(tmp_path / "a.xlsx")
+
+
+def test_shards_that_write_dates_differently_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("day,label\n31/01/2024,a\n")
+    (tmp_path / "b.csv").write_text("day,label\n01/31/2024,a\n")
+    with pytest.raises(topwork.InputError, match="day-first, month-first"):
+        read(tmp_path)

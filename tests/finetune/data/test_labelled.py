@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import assume, given, reject
@@ -172,3 +173,21 @@ def test_any_split_is_complete_and_keeps_groups_together_and_trains_every_class(
     assert sorted(np.concatenate(split)) == list(range(len(rows)))
     assert sum(len(set(groups[part])) for part in split) == len(set(groups))
     assert set(strata[split.train]) == set(strata)
+
+
+def test_measurements_are_not_taken_for_identifiers_nor_sparse_columns_for_empty():
+    rng, count = np.random.default_rng(0), 6_000
+    frame = pd.DataFrame({"body_mass_index": rng.normal(25, 3, count), "label": [*"ab"] * 3_000})
+    frame["population"] = rng.integers(1, 900, count).cumsum()
+    frame["amount"] = ["05", *map(str, rng.integers(500, size=count - 1))]
+    frame["promo"] = [7.5 * (row % 3) if 260 < row < 400 else None for row in range(count)]
+    frame["band"] = pd.cut(rng.random(count), 3)
+    frame["order"] = rng.permutation(count)
+    kinds = ["number"] * 4 + ["category", "label", "not used: an identifier"]
+    assert list(planned(frame).data.columns.values()) == kinds
+
+
+def test_a_stock_text_is_held_out_like_any_other():
+    texts = ["No comment"] * 60 + TABLE["text"].to_pylist()
+    columns = {"text": texts, "paid": np.arange(150) / 7, "label": [*"ab"] * 75}
+    assert all((rows < 60).any() for rows in labelled.prepare(columns, topwork.Recipe()).split)

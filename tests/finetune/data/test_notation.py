@@ -82,3 +82,24 @@ def test_an_ambiguous_date_is_settled_by_the_file_or_by_training_or_else_refused
     )
     with pytest.raises(InputError, match=r'"01/02/2024".*--date-order'):
         read(dates, ["01/01/2024", "01/02/2024"])
+
+
+def test_no_other_column_turns_a_point_into_a_thousands_mark_between_commas():
+    assert read(numbers, ["2.125"], sizes=["38,40"]).values == [2.125]
+
+
+def test_months_and_named_zones_are_read():
+    assert (
+        read(
+            dates, ["02.2024", "02/01/2024 00:00 UTC", "2024-02-01 12:00 AM PST"], a=["1/31/24"] * 3
+        ).values.tolist()
+        == [datetime(2024, 2, 1, tzinfo=UTC).timestamp()] * 3
+    )
+
+
+@pytest.mark.parametrize(
+    "cells", [["28/02/2023", "08/28/2023", "01/02/2023"], [f"23-01-{n:02}" for n in range(1, 29)]]
+)
+def test_dates_that_contradict_each_other_or_hide_their_year_are_refused(cells):
+    with pytest.raises(InputError, match="do not settle"):
+        read(dates, cells)

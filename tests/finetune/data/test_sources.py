@@ -191,3 +191,13 @@ def test_text_stored_as_bytes_is_still_text():
     table = samples.texts()
     table = table.set_column(0, "text", table["text"].cast(pa.binary()))
     assert topwork.plan(table, quiet=True).data.columns["text"] == "text"
+
+
+def test_only_a_real_total_at_the_foot_is_skipped(tmp_path):
+    for last, rows in ("Total,5.5", 2), ("Total,4", 3), ("c,5.5", 3):
+        assert len(read(tmp_path, f"text,label\na,2\nb,3.5\n{last}\n")) == rows
+
+
+def test_json_may_hold_columns(tmp_path):
+    for content in pd.DataFrame(ROWS).to_json(), json.dumps(pd.DataFrame(ROWS).to_dict("list")):
+        assert read(tmp_path, content, "a.json").table.to_pylist() == ROWS

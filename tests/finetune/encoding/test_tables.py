@@ -33,3 +33,8 @@ def test_the_weekday_and_the_season_are_linear_in_a_dates_features():
     dates = pa.array((np.datetime64("2022-01-03") + days).astype("datetime64[us]"))
     features, wanted = encoded(dates, dates), (days % 7 > 4) + np.cos(days / 365.25 * 2 * np.pi)
     assert features @ np.linalg.lstsq(features, wanted)[0] == pytest.approx(wanted, abs=0.05)
+
+
+def test_a_flag_is_the_same_however_it_is_spelt():
+    features = encoded(["true", "false"] * 2, ["true", "1", "y", "false", "0", "no"])
+    assert features.argmax(1).tolist() == [1, 1, 1, 0, 0, 0]

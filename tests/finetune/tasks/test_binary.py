@@ -53,3 +53,8 @@ def test_confidence_is_that_of_the_predicted_label_even_if_it_is_the_less_likely
     decoded = Binary("f1", "ab", least_margin=-2.0).decode(outputs, probabilities=False)
     assert decoded["prediction"].to_pylist() == ["b"]
     assert decoded["confidence"].to_pylist() == pytest.approx([0.3])
+
+
+def test_a_model_that_cannot_keep_the_precision_ranks_last():
+    _, truth = rare(200, seed=0)
+    assert Binary("recall", "ab", min_precision=0.9).judge(torch.zeros(200, 2), truth).score == 0
