@@ -1,7 +1,7 @@
 """Text backbones: transformers encoders, and decoders such as GPT-2."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,9 @@ ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION,
 DEFAULT_MAX_TOKENS = 256
 MASKED = -3e4
 """Finite even in fp16, so that no attention kernel has to subtract infinities."""
+ACROSS_A_PAIR = -3.0
+"""Added to attention from one side of a pair to the other. At full strength it blurs the sides in
+a backbone that was trained on single texts, and fine-tuning does not win that back."""
 RATE_TIMES_SIZE = 0.5
 """The best rate falls with width and with depth: 2e-4 for MiniLM-L6, 5e-5 for BERT-base."""
 
@@ -46,10 +49,10 @@ class Packing(NamedTuple):
 class TextBackbone(Backbone):
     kind: ClassVar[str] = "text"
 
-    def __init__(self, model: Any, pooling: str) -> None:
+    def __init__(self, model: Any, pooling: str, packing: Sequence[int] | None = None) -> None:
         super().__init__()
         self.model, self.pooling = model, pooling
-        self.packing: Packing | None = None
+        self.packing = Packing(packing[0], bool(packing[1])) if packing else None
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
@@ -69,22 +72,22 @@ class TextBackbone(Backbone):
     def save(self, folder: Path) -> Settings:
         with quiet_transformers():
             self.model.save_pretrained(folder)
-        return {"pooling": self.pooling}
+        return {"pooling": self.pooling, "packing": self.packing}
 
     def learning_rate(self, blocks: int) -> float:
         return float(RATE_TIMES_SIZE / (self.model.config.hidden_size * blocks))
 
     def forward(self, lines: Lines) -> Tensor:
-        if lines.is_packed and self.packing:
+        if (lines.is_packed or lines.is_joint) and self.packing:
             context = {
-                "attention_mask": _own_text_only(lines.text, causal=self.packing.is_causal),
+                "attention_mask": _own_text_only(lines, causal=self.packing.is_causal),
                 "position_ids": lines.position + self.packing.first_position,
             }
         else:
             context = {"attention_mask": (lines.text < len(lines.lengths)).long()}
         # Always given, since BERT's default is a buffer that a packed line can be longer than.
-        if types := getattr(self.model.config, "type_vocab_size", 0):
-            context["token_type_ids"] = lines.segment.clamp(max=types - 1)
+        if getattr(self.model.config, "type_vocab_size", 0):
+            context["token_type_ids"] = torch.zeros_like(lines.ids)
         with sdpa_kernel(ATTENTION_KERNELS):
             states = self.model(input_ids=lines.ids, **context).last_hidden_state.float()
         pooled = self._pooled(states, lines)
@@ -92,11 +95,8 @@ class TextBackbone(Backbone):
 
     def _pooled(self, states: Tensor, lines: Lines) -> Tensor:
         """One vector for each side of each row, over all its windows."""
-        if self.pooling == "mean" or lines.is_joint:
-            picked = torch.ones_like(lines.ids)
-        else:
-            lengths = nn.functional.pad(lines.lengths, (0, 1), value=1)[lines.text]
-            picked = (lines.position == (0 if self.pooling == "cls" else lengths - 1)).long()
+        ends = {"cls": (lines.position == 0).long(), "lasttoken": lines.is_last}
+        picked = ends.get(self.pooling, torch.ones_like(lines.ids))
         count, pool, picked = lines.rows * lines.sides, lines.pool.flatten(), picked.flatten()
         # The last place takes the padding.
         weights = picked / picked.new_zeros(count + 1).index_add(0, pool, picked).clamp(min=1)[pool]
@@ -187,13 +187,18 @@ def _ignores_padding(backbone: TextBackbone) -> bool:
 def _compared(first: Tensor, second: Tensor) -> Tensor:
     """The two sides of each pair, and where they differ and agree."""
     first, second = (nn.functional.normalize(side, dim=1) for side in (first, second))
-    return torch.cat([first, second, (first - second).abs(), first * second], dim=1)
+    # Repeated, the cosine counts as much as each other part, in a penalty and in a distance.
+    cosine = (first * second).sum(1, keepdim=True).expand_as(first)
+    return torch.cat([first, second, (first - second).abs(), first * second, cosine], dim=1)
 
 
-def _own_text_only(text: Tensor, *, causal: bool) -> Tensor:
+def _own_text_only(lines: Lines, *, causal: bool) -> Tensor:
     """An additive mask, [lines, 1, length, length], that keeps attention inside each text."""
-    allowed = text[:, None, :, None] == text[:, None, None, :]
-    return torch.where(allowed.tril() if causal else allowed, 0.0, MASKED)
+    allowed, is_own_side = (
+        each[:, None, :, None] == each[:, None, None, :] for each in (lines.text, lines.pool)
+    )
+    bias = torch.where(is_own_side, 0.0, ACROSS_A_PAIR)
+    return torch.where(allowed.tril() if causal else allowed, bias, MASKED)
 
 
 def _stated_pooling(folder: Path) -> str:

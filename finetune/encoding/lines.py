@@ -21,8 +21,8 @@ class Lines(NamedTuple):
 
     ids: Tensor  # [lines, length]
     text: Tensor  # [lines, length]: the text in each place; padding is numbered after the last.
-    position: Tensor  # [lines, length]: how far into its text each token is.
-    segment: Tensor  # [lines, length]: 1 in the second half of a pair that is read together.
+    position: Tensor  # [lines, length]: how far each token is into its side of its text.
+    is_last: Tensor  # [lines, length]: whether it ends that side.
     pool: Tensor  # [lines, length]: the side of a row that each token belongs to.
     source: Tensor  # [lines, length]: where in Tokens.ids each token came from.
     lengths: Tensor  # [texts]
@@ -81,7 +81,8 @@ class Tokens(Inputs):
 
     def lay_out(self, source: np.ndarray, sizes: np.ndarray, *, pack: bool) -> Lines:
         lengths = np.diff(np.flatnonzero(self.opens_text[source]), append=len(source))
-        length, side = int(lengths.max()), self.side[source]
+        length, side, is_first = int(lengths.max()), self.side[source], self._opens_side(source)
+        runs = np.diff(np.flatnonzero(is_first), append=len(source))
         starts = _pack(lengths, length) if pack else np.arange(len(lengths)) * length
         count = int(starts.max()) // length + 1
         places = spans(starts, lengths)
@@ -94,8 +95,8 @@ class Tokens(Inputs):
         return Lines(
             ids=grid(self.ids[source], self.ids[-1]),
             text=grid(np.repeat(np.arange(len(lengths)), lengths), len(lengths)),
-            position=grid(spans(np.zeros_like(lengths), lengths), 0),
-            segment=grid(side * self.is_joint, 0),
+            position=grid(spans(np.zeros_like(runs), runs), 0),
+            is_last=grid(np.roll(is_first, -1), 0),
             pool=grid(
                 np.repeat(np.arange(len(sizes)), sizes) * self.sides + side, len(sizes) * self.sides
             ),
@@ -107,11 +108,14 @@ class Tokens(Inputs):
             is_packed=pack,
         )
 
+    def _opens_side(self, source: np.ndarray) -> np.ndarray:
+        return np.asarray(self.opens_text[source] | (np.diff(self.side[source], prepend=0) != 0))
+
     def _drop_some(
         self, source: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Never the special tokens at either end of a text or of a side."""
-        is_first = self.opens_text[source] | (np.diff(self.side[source], prepend=0) != 0)
+        is_first = self._opens_side(source)
         keep = (rng.random(len(source)) >= TOKEN_DROPOUT) | is_first | np.roll(is_first, -1)
         return source[keep], np.add.reduceat(keep, offsets_of(sizes)[:-1], dtype=np.int64)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 import tokenizers
@@ -21,14 +21,6 @@ if TYPE_CHECKING:
 DOWNLOAD_SECONDS = 120
 GPT2_REPOSITORY = "openai-community/gpt2"
 TEXTS_PER_CALL = 2_048
-
-
-class Markers(NamedTuple):
-    """The special tokens that a backbone expects around a text, and between two."""
-
-    before: list[int]
-    between: list[int]
-    after: list[int]
 
 
 class BackboneTokenizer:
@@ -69,11 +61,11 @@ class BackboneTokenizer:
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
-    def markers(self) -> Markers:
-        pair = self._tokenizer.encode("a", "a")
-        first, second = ([i for i, of in enumerate(pair.sequence_ids) if of == n] for n in (0, 1))
-        ids = pair.ids
-        return Markers(ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :])
+    def markers(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the backbone expects before and after a text."""
+        example = self._tokenizer.encode("a")
+        words = [i for i, special in enumerate(example.special_tokens_mask) if not special]
+        return example.ids[: words[0]], example.ids[words[-1] + 1 :]
 
 
 class TiktokenTokenizer:

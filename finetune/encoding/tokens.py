@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from topwork.finetune.encoding.inputs import Preprocessor, Settings, offsets_of
 from topwork.finetune.encoding.lines import Tokens, flattened
-from topwork.finetune.encoding.tokenizers import BackboneTokenizer, Markers, in_pieces
+from topwork.finetune.encoding.tokenizers import BackboneTokenizer, in_pieces
 from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
@@ -63,7 +63,7 @@ class TextPreprocessor(Preprocessor):
         return cls(BackboneTokenizer.load(folder), **settings)
 
     @cached_property
-    def _markers(self) -> Markers:
+    def _markers(self) -> tuple[list[int], list[int]]:
         return self.tokenizer.markers()
 
     def _encode_some(self, table: pa.Table) -> tuple[np.ndarray, ...]:
@@ -93,8 +93,7 @@ class TextPreprocessor(Preprocessor):
 
     def _shares(self, cells: Sequence[list[int]]) -> list[int]:
         """The tokens of each cell in a window. Short cells leave their room to long ones."""
-        before, between, after = self._markers
-        room = self.max_tokens - len(before) - len(after) - len(between) * (len(cells) - 1)
+        room = self.max_tokens - len(cells) * sum(map(len, self._markers))
         if room < len(cells):
             raise InputError(f"{len(cells)} columns of text need more room. Raise --max-tokens.")
         shares = [0] * len(cells)
@@ -107,9 +106,9 @@ class TextPreprocessor(Preprocessor):
         self, cells: Sequence[list[int]], shares: list[int], window: int, side: int
     ) -> Iterator[Run]:
         """A cell that fits is in every window, so that each stretch of the others sees it."""
-        before, between, after = self._markers
+        before, after = self._markers
         for place, (cell, share) in enumerate(zip(cells, shares, strict=True)):
             words = cell if len(cell) <= share else cell[window * share : (window + 1) * share]
-            ids = before * (place == 0) + words + (between if cells[place + 1 :] else after)
+            ids = before + words + after
             # With no markers and no words, there must still be something to pool.
             yield Run(ids or [0], place if len(cells) == 2 else side, place == 0)

@@ -24,6 +24,8 @@ BATCH_TOKENS = 2_048
 BATCH_SIZES = (8, 64)
 FEWEST_BATCHES = 64
 """A small set gets small batches, which make more steps from the same work."""
+PAIR_RATE_SHARE = 1 / 4
+"""How two texts compare is mostly known from pretraining, and longer steps unlearn it."""
 FEWEST_STEPS = 200
 FEWEST_EPOCHS = (2, 6)
 """The first epoch can leave the loss no lower than the probe's, and the second gain much."""
@@ -49,7 +51,9 @@ def fine_tune(
         rates = {w: rate for each in backbones.values() for w, rate in each.rates().items()}
         highest = max(rates.values())
         shares = {weight: rate / highest for weight, rate in rates.items()}
-        schedule = plan(highest, inputs, split, recipe)
+        schedule = plan(
+            highest * (PAIR_RATE_SHARE if features.has_pairs else 1), inputs, split, recipe
+        )
         history, outputs = train(
             network, lesson, schedule, recipe, features.hardware, start.outputs, shares
         )

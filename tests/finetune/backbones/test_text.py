@@ -104,29 +104,23 @@ def test_cached_frozen_blocks_match_the_plain_pass(case, calm):
     assert_close(cache.encoder(broken_below)(cache.batch(ROWS, calm)), plain)
 
 
-@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize(("joined", "across"), [(False, 0), (True, text.MASKED), (True, -3)])
 @torch.no_grad()
-def test_a_pair_is_read_as_its_tokenizer_would_lay_it_out(case, calm, joined):
+def test_a_pairs_sides_are_the_plain_texts_but_for_their_attention_to_each_other(
+    case, calm, joined, across, monkeypatch
+):
+    monkeypatch.setattr(text, "ACROSS_A_PAIR", across)
     name, backbone, _, plain = case
-    folder, pairs = hub.fetch(name, weights=True), [(TEXTS[0], TEXTS[1]), (TEXTS[4], TEXTS[0])]
-    preprocessor = TextPreprocessor(
-        BackboneTokenizer.of_backbone(folder, name), LIMIT, "", can_pad=True, joins_pairs=joined
-    )
-    inputs = preprocessor.encode(pa.table(list(zip(*pairs, strict=True)), ["a", "b"]), CPU)
+    tokenizer = BackboneTokenizer.of_backbone(hub.fetch(name, weights=True), name)
+    preprocessor = TextPreprocessor(tokenizer, LIMIT, "", can_pad=True, joins_pairs=joined)
+    inputs = preprocessor.encode(pa.table({"a": [TEXTS[0], TEXTS[4]], "b": TEXTS[1::-1]}), CPU)
     inputs.can_pack = True
-    sides = plain[[0, 1, 4, 0]]
-    if joined:
-        tokenizer, sides = AutoTokenizer.from_pretrained(folder), []
-        for pair in pairs:
-            encoded = tokenizer(*pair, return_tensors="pt")
-            states = backbone.model(**encoded).last_hidden_state[0]
-            second = encoded.sequence_ids().index(1)
-            sides += [states[:second].mean(0), states[second:].mean(0)]
-        sides = torch.stack(sides)
-    u, v = (torch.nn.functional.normalize(sides[side::2]) for side in (0, 1))
-    for noise in None, calm:
-        ours = backbone(inputs.batch(np.arange(2), noise))
-        assert_close(ours, torch.cat([u, v, (u - v).abs(), u * v], dim=1))
+    padded, packed = (backbone(inputs.batch(np.arange(2), noise)) for noise in (None, calm))
+    assert_close(packed, padded)
+    u, v = (torch.nn.functional.normalize(plain[rows]) for rows in ([0, 4], [1, 0]))
+    cosine = torch.cosine_similarity(u, v)[:, None].expand_as(u)
+    is_plain = padded.allclose(torch.cat([u, v, (u - v).abs(), u * v, cosine], dim=1), atol=1e-4)
+    assert is_plain == (across != -3)
 
 
 @torch.no_grad()
