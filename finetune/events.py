@@ -52,6 +52,22 @@ def collecting_notices() -> Iterator[list[str]]:
         yield notices
 
 
+@contextmanager
+def without_notices() -> Iterator[None]:
+    """For work that goes over the same rows again."""
+    listeners = _listeners.get()
+
+    def pass_on(event: Event) -> None:
+        for listener in () if isinstance(event, Notice) else listeners:
+            listener(event)
+
+    token = _listeners.set((pass_on,))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
 def emit(event: Event) -> None:
     for listener in _listeners.get():
         listener(event)

@@ -44,6 +44,7 @@ class Roles:
     notation: Notation = Notation()
     weight: str | None = None
     group: str | None = None
+    group_pattern: str | None = None
     time: str | None = None
     unused: Mapping[str, str] = field(default_factory=dict)
     """The other columns, each with the reason."""

@@ -26,6 +26,10 @@ class Search:
     trials: list[Trial] = field(default_factory=list)
     chosen: int = 0
 
+    @property
+    def choice(self) -> Choice:
+        return self.trials[self.chosen].choice
+
     def add(self, choice: Choice, judgement: Judgement) -> bool:
         """Record a trial, and choose it if it is the best so far. Return whether it is."""
         self.trials.append(Trial(choice, judgement.score, judgement.loss))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from topwork.finetune.data import columns, in_memory, sources
 from topwork.finetune.data.cells import mask_of
+from topwork.finetune.data.summary import Summary
 from topwork.finetune.encoding.inputs import Preprocessor, UnreadableRows
 from topwork.finetune.errors import Diverged, InputError, counted, quoted
 from topwork.finetune.examples import Examples, Roles, Rows
@@ -36,6 +37,7 @@ class Model:
     preprocessor: Preprocessor
     network: Network
     task: Task
+    summary: Summary
     hardware: Hardware
 
     def __repr__(self) -> str:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from topwork.finetune import backbones, tasks
+from topwork.finetune.data.summary import Summary
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.encoding.rows import RowPreprocessor
 from topwork.finetune.errors import InputError, first_line
@@ -57,6 +58,12 @@ def load(folder: Path, builders: Mapping[str, Build], hardware: Hardware) -> Mod
         ) from error
 
 
+def task_in(folder: Path) -> tasks.Task:
+    """The decision rule alone."""
+    saved = json.loads((folder / MANIFEST).read_bytes())["task"]
+    return tasks.KINDS[saved.pop("kind")](**saved)
+
+
 def _write(model: Model, folder: Path) -> None:
     head, encoders, roles = model.network.head, model.network.encoder, model.roles
     save_file(
@@ -71,6 +78,8 @@ def _write(model: Model, folder: Path) -> None:
             "labels": roles.labels,
             "notation": asdict(roles.notation),
             "weight": roles.weight,
+            "group": roles.group,
+            "group_pattern": roles.group_pattern,
         },
         "task": {"kind": kind, **asdict(model.task)},
         "preprocessor": model.preprocessor.save(folder),
@@ -80,6 +89,7 @@ def _write(model: Model, folder: Path) -> None:
         },
         "head": head.settings,
     }
+    model.summary.save(folder)
     manifest["files"] = _checksums(folder)
     text = json.dumps(manifest, indent=2, ensure_ascii=False)
     (folder / MANIFEST).write_text(text, encoding="utf-8")
@@ -88,8 +98,7 @@ def _write(model: Model, folder: Path) -> None:
 
 
 def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) -> Model:
-    columns, target = manifest["columns"], manifest["task"]
-    task = tasks.KINDS[target.pop("kind")](**target)
+    columns, task = manifest["columns"], task_in(folder)
     head = build(task, manifest["head"])
     head.load_state_dict(load_file(folder / HEAD))
     parts = {
@@ -97,13 +106,14 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
         for name, settings in manifest["backbones"].items()
     }
     network = Network(Encoders(parts) if parts else None, head)
-    notation = Notation(**columns["notation"])
+    typed = {"labels": tuple(columns["labels"]), "notation": Notation(**columns["notation"])}
     return Model(
         method=manifest["method"],
-        roles=Roles(columns["inputs"], tuple(columns["labels"]), notation, columns["weight"]),
+        roles=Roles(**columns | typed),
         preprocessor=RowPreprocessor.load(folder, manifest["preprocessor"]),
         network=network.requires_grad_(False).to(hardware.device),
         task=task,
+        summary=Summary.load(folder),
         hardware=hardware,
     )
 

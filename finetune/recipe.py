@@ -133,6 +133,15 @@ class Recipe(BaseModel):
     mlp_widths: Annotated[tuple[Count, ...], CommaSeparated, Field(min_length=1)] = (256,)
     """The widths of mlp's hidden layers, joined by commas."""
 
+    repeats: Count = 1
+    """Run this many splits and training seeds, to show how much each moves the score."""
+    learning_curve: bool = False
+    """Also train on smaller shares of the rows, to show whether more labels would help."""
+    slice: Repeatable = ()
+    """Score the best model on each value of this column; repeatable."""
+    no_examples: bool = False
+    """Keep the data's own texts and images out of the report."""
+
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the split and the training."""
     device: Device = "auto"

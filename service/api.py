@@ -9,21 +9,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from topwork.finetune.data import labelled, sources
-from topwork.finetune.data.usable import usable
+from topwork.finetune.data import labelled
 from topwork.finetune.errors import InputError, first_line, quoted
-from topwork.finetune.events import collecting_notices, notice
+from topwork.finetune.events import collecting_notices
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
 from topwork.service import methods
 from topwork.service.batch.predict import check_output, labelled_table
 from topwork.service.batch.writers import write_table
-from topwork.service.comparison import folder
-from topwork.service.comparison.intervals import score_intervals
+from topwork.service.comparison import evaluation, folder
 from topwork.service.comparison.results import Evaluation, Plan, Results
-from topwork.service.comparison.runner import Comparison
-from topwork.service.report import terminal
+from topwork.service.comparison.study import Study
+from topwork.service.report import terminal, writing
 from topwork.service.report.progress import showing_progress
 
 StrPath = str | os.PathLike[str]
@@ -67,21 +65,23 @@ def compare(
     out: StrPath | None = None,
     validation: object = None,
     test: object = None,
+    against: StrPath | None = None,
     config: StrPath | None = None,
     overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> Run:
     """Train every method on one split and write a run folder. `options` are those of Recipe."""
-    path = Path(out).expanduser() if out else folder.default_for(data, overwrite=overwrite)
+    path = _path(out) or folder.default_for(data, overwrite=overwrite)
     folder.check(path, overwrite=overwrite)
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        comparison = _prepare(data, validation, test, _recipe(config, options))
+        study = _prepare(data, validation, test, _recipe(config, options))
         if not quiet:
-            terminal.show_plan(comparison.plan(notices))
-        comparison.load_what_is_needed()
+            terminal.show_plan(study.plan(notices))
+        study.prepare(_path(against))
         with folder.drafting(path, overwrite=overwrite) as draft:
-            results = comparison.run(draft, notices)
+            results = study.run(draft, notices)
+            writing.finish(draft, results)
     if not quiet:
         terminal.show_results(results, path)
     return Run(path, results)
@@ -104,6 +104,7 @@ def plan(
     out: StrPath | None = None,
     validation: object = None,
     test: object = None,
+    against: StrPath | None = None,
     config: StrPath | None = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -112,6 +113,8 @@ def plan(
     """The columns' roles and the split that `compare` would use. Nothing is downloaded."""
     if out:
         folder.check(Path(out).expanduser(), overwrite=overwrite)
+    if against:
+        methods.model_folder_of(against)
     with collecting_notices() as notices, showing_progress(quiet=quiet):
         planned = _prepare(data, validation, test, _recipe(config, options)).plan(notices)
     if not quiet:
@@ -130,8 +133,7 @@ def predict(
     quiet: bool = False,
 ) -> pa.Table:
     """The data's columns with a prediction for each row, also written to `out` if given."""
-    path = Path(out).expanduser() if out else None
-    if path:
+    if path := _path(out):
         check_output(path, data, overwrite=overwrite)
     with showing_progress(quiet=quiet):
         columns = [keep] if isinstance(keep, str) else keep
@@ -146,40 +148,37 @@ def evaluate(
     data: object,
     *,
     label: str | Sequence[str] | None = None,
+    slice: str | Sequence[str] = (),
+    against: StrPath | None = None,
     quiet: bool = False,
 ) -> Evaluation:
     """Score a model on labelled rows. `label` names their columns, if not as in training."""
-    model = _loaded(model)
-    trained, task = model.roles.labels, model.task
-    headings = Recipe.from_options({"label": label}).label or trained
-    if len(headings) != len(trained):
-        raise InputError(f"Give one --label for each of {quoted(trained)}, in that order.")
+    loaded, named = _loaded(model), Recipe.from_options({"label": label, "slice": slice})
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        source = sources.read_held_out(data, headings, "test")
-        examples = usable(source, model.roles, type(task), headings)
-        if unknown := task.unknown(examples.fact("label")):
-            notice(f"Never trained on, so always wrong: {quoted(unknown)}.")
-        decisions = task.decide(model.outputs(examples).values)
-    return Evaluation(
-        method=model.method,
-        rows=len(examples),
-        left_out=len(source) - len(examples),
-        metric=task.metric,
-        scores=score_intervals(task, task.truth(examples), decisions),
-        precision=model.hardware.precision,
-        notices=notices,
-    )
+        return evaluation.evaluate(loaded, data, named.label, named.slice, _path(against), notices)
+
+
+def report(
+    *runs: StrPath, out: StrPath | None = None, no_examples: bool = False, overwrite: bool = False
+) -> Path:
+    """Make a run's report again, or set several runs side by side. Return the file."""
+    folders = [Path(run).expanduser() for run in runs]
+    return writing.report(folders, _path(out), no_examples=no_examples, overwrite=overwrite)
+
+
+def _path(given: StrPath | None) -> Path | None:
+    return Path(given).expanduser() if given else None
 
 
 def _loaded(model: Model | StrPath) -> Model:
     return model if isinstance(model, Model) else methods.load(model)
 
 
-def _prepare(data: object, validation: object, test: object, recipe: Recipe) -> Comparison:
+def _prepare(data: object, validation: object, test: object, recipe: Recipe) -> Study:
     hardware = Hardware.choose(recipe.device, recipe.precision)
     rows = labelled.prepare(data, recipe, validation=validation, test=test)
     names = methods.to_run(recipe.methods, rows.roles)
-    return Comparison(rows, recipe.model_copy(update={"methods": names}), hardware)
+    return Study(rows, recipe.model_copy(update={"methods": names}), hardware)
 
 
 def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:

@@ -25,6 +25,8 @@ class Method(NamedTuple):
     fit: Callable[[Features, Split, Task, Recipe], Fitted]
     build: model_folder.Build
     needs_table: bool = False
+    holds: str | None = None
+    """What its model keeps of single rows."""
 
     def obstacle(self, roles: Roles) -> str | None:
         """Why it cannot run on these columns."""
@@ -39,11 +41,13 @@ class Method(NamedTuple):
 METHODS = {
     "constant": Method("baseline", constant.fit, constant.build),
     "linear": Method("baseline", linear.fit, linear.build),
-    "knn": Method("baseline", knn.fit, knn.build),
+    "knn": Method(
+        "baseline", knn.fit, knn.build, holds="the features and label of every training row"
+    ),
     "mlp": Method("baseline", mlp.fit, mlp.build),
     "trees": Method("baseline", trees.fit, trees.build, needs_table=True),
     "probe": Method("frozen", probe.fit, probe.build),
-    "svm": Method("frozen", svm.fit, svm.build),
+    "svm": Method("frozen", svm.fit, svm.build, holds="the features of up to 4,096 training rows"),
     "top": Method("fine-tuned", top.fit, top.build),
     "full": Method("fine-tuned", full.fit, full.build),
 }
@@ -73,7 +77,9 @@ def load(
     path: str | os.PathLike[str], *, device: Device = "auto", precision: Precision = "auto"
 ) -> Model:
     """Load a model folder, or the best model of a run folder."""
+    return model_folder.load(model_folder_of(path), BUILDERS, Hardware.choose(device, precision))
+
+
+def model_folder_of(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).expanduser()
-    if not (folder / model_folder.MANIFEST).is_file():
-        folder = best_model_of(folder)
-    return model_folder.load(folder, BUILDERS, Hardware.choose(device, precision))
+    return folder if (folder / model_folder.MANIFEST).is_file() else best_model_of(folder)

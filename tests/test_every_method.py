@@ -115,7 +115,7 @@ def test_scores_are_scikit_learns_on_the_saved_predictions(run, method):
 @every_method
 def test_a_model_folder_holds_no_code_and_no_absolute_path(run, method):
     files = [path for path in (run.folder / "models" / method).rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".safetensors"}
+    assert {path.suffix for path in files} == {".json", ".md", ".safetensors"}
     for path in files:
         if path.name in ("model.json", "config.json"):
             assert '"/' not in json.dumps(json.loads(path.read_text()))

@@ -92,6 +92,12 @@ def test_predict_and_evaluate_repeat_the_run(case, method):
         assert alone[name] == (pytest.approx(value, abs=1e-4, rel=1e-5) if is_number else value)
 
 
+def test_its_report_shows_the_mistakes_and_the_confidence(case):
+    page = (case[0].folder / "report.html").read_text()
+    for part in "goes wrong", "Confidence", "data:image/jpeg", "Fine-tuned embeddings":
+        assert part in page
+
+
 def test_every_input_counts(case):
     model = case[0].load("full")
     last = model.predict_table(UNSEEN[:1]).column_names[-2]
@@ -160,7 +166,7 @@ def test_windows_reach_the_end_of_a_long_text(train):
     data["text"] = ["please " * 30 + text for text in data["text"]]
     cut, whole = (train(data, methods="probe", max_tokens=18, windows=n).results for n in (1, 4))
     assert cut.notices[0].startswith("Truncated 72 ")
-    assert not whole.notices
+    assert not any("Truncated" in notice for notice in whole.notices)
     assert cut.scored["probe"].test["accuracy"].value < 0.5
     assert whole.scored["probe"].test["accuracy"].value > 0.8
 

@@ -78,6 +78,13 @@ def heading_of(examples: Examples, name: str, kind: Kind) -> str:
     return examples.require(name, " The model needs images: a folder, a zip, or their paths.")
 
 
+def paths_in(examples: Examples, roles: Roles) -> pa.ChunkedArray | None:
+    """The paths of the images, if they have any."""
+    names = [heading_of(examples, name, "image") for name in roles.modalities.get("image", [])]
+    paths = examples.table["path" if examples.is_folder else names[0]] if names else None
+    return paths if paths is not None and is_string(paths) else None
+
+
 def _is_empty(column: pa.ChunkedArray) -> np.ndarray:
     if column.type == images.IMAGE:
         return images.are_absent(column)

@@ -58,7 +58,7 @@ def groups(paths: pa.ChunkedArray, pattern: str) -> pa.Array:
 
     def group(path: str) -> str:
         match = search(_native(path))
-        return "/".join(match.groups("") or [match[0]]) if match else ""
+        return "/".join(match.groups("") or [match[0]]) if match and path else ""
 
     return mapped(group, tidy_column(paths))
 

@@ -3,7 +3,9 @@
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -12,17 +14,18 @@ import pyarrow.compute as pc
 
 from topwork.finetune import tasks
 from topwork.finetune.data import columns, dates, image_paths, leaks, numbers, roles, sources
-from topwork.finetune.data.cells import is_string, mapped, tidy_column
 from topwork.finetune.data.split import linked, make_split
 from topwork.finetune.data.usable import usable
 from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples, Roles, Split, folded
+from topwork.finetune.examples import Examples, Roles, Rows, Split
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 
 ROWS_CHECKED_FOR_LEAKS = 5_000
 MOST_COPIES = 10
+BONDS = {"key": "input", "group": "group", "path_group": "path group"}
+"""The facts that keep rows on one side of the split, and what messages call them."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,30 @@ class Labelled:
     roles: Roles
     split: Split
     task: Task
-    left_out: int
-    fingerprint: str
-    """A hash of the inputs, labels and split. It is the same whatever format held them."""
+    sources: Sequence[Examples]
+    """As the user gave them."""
+
+    @property
+    def left_out(self) -> int:
+        return sum(map(len, self.sources)) - len(self.examples)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the inputs, labels and split. It is the same whatever format held them."""
+        digest, labels = hashlib.sha256(), self.examples.facts["label"]
+        contents = self.examples.fact("content") + self.examples.fact("side")
+        for rows in self.split:
+            pairs = zip(contents[rows], labels.take(rows).to_pylist(), strict=True)
+            digest.update("".join(f"{key}\0{label}\0" for key, label in pairs).encode() + b"\1")
+        return digest.hexdigest()
+
+    def as_given(self, part: Rows) -> Examples:
+        """The rows of one part of the split, with all the columns that their source had."""
+        source = self.sources[self.examples.facts["origin"][part[0]].as_py()]
+        return source.take(self.examples.fact("row")[part])
+
+    def resplit(self, recipe: Recipe) -> "Labelled":
+        return _cut(self.examples, self.roles, type(self.task), self.sources, recipe)
 
 
 def prepare(
@@ -52,45 +76,45 @@ def prepare(
             raise InputError(f"{main.name} has its own {part} split. Leave out --{part}.")
         everything.append(sources.read_held_out(source, assigned.labels, part))
 
-    placed = (_with_group_and_time(source, assigned, recipe) for source in everything)
-    examples = Examples.joined([usable(source, assigned, kind) for source in placed])
+    if recipe.group_pattern:
+        _check_pattern(main, assigned, recipe.group_pattern)
+    timed = (source.with_facts(time=_times(source, assigned)) for source in everything)
+    kept = [usable(source, assigned, kind) for source in timed]
+    examples = Examples.joined(
+        [rows.with_facts(origin=np.full(len(rows), number)) for number, rows in enumerate(kept)]
+    )
     if examples.is_held_out.all():
         raise InputError(f"No training row of {main.name} can be used. Check the notes above.")
-    labels = examples.fact("label")
-    split = _split(examples, kind.strata(labels), assigned, recipe)
+    keyed = examples.with_facts(key=pa.array(_copy_keys(examples, assigned), pa.large_string()))
+    labelled = _cut(keyed, assigned, kind, everything, recipe)
+    _report_overlap(keyed, labelled.split)
+    labelled.task.review(keyed.fact("label"), labelled.split)
+    _report_leaks(keyed.take(labelled.split.train), assigned, labelled.task)
+    return labelled
+
+
+def _cut(
+    examples: Examples, assigned: Roles, kind: type[Task], given: Sequence[Examples], recipe: Recipe
+) -> Labelled:
+    # Held-out files play no part in the cut, so that changing them changes no choice.
+    groups = linked([np.where(examples.is_held_out, "", examples.fact(name)) for name in BONDS])
+    labels, times = examples.fact("label"), examples.fact("time") if assigned.time else None
+    split = make_split(kind.strata(labels), groups, examples.parts, recipe, times)
     task = kind.from_labels(labels[split.train], assigned.labels, recipe)
-    task.review(labels, split)
-    _report_leaks(examples.take(split.train), assigned, task)
-    left_out = sum(map(len, everything)) - len(examples)
-    return Labelled(examples, assigned, split, task, left_out, _fingerprint(examples, split))
+    return Labelled(examples, assigned, split, task, given)
 
 
-def _with_group_and_time(source: Examples, assigned: Roles, recipe: Recipe) -> Examples:
-    """Held-out files may do without either."""
-    nothing = pa.chunked_array([pa.nulls(len(source))])
-    group = source.find(assigned.group) if assigned.group else None
-    groups = mapped(folded, tidy_column(source.table[group] if group else nothing))
-    pattern = recipe.group_pattern
-    by_path = _groups_by_path(source, assigned, pattern) if pattern else tidy_column(nothing)
-    times = np.full(len(source), np.nan)
-    if assigned.time and (name := source.find(assigned.time)):
-        times = _times(source, name, assigned)
-    return source.with_facts(group=groups, path_group=by_path, time=times)
-
-
-def _groups_by_path(source: Examples, assigned: Roles, pattern: str) -> pa.Array:
-    names = [columns.heading_of(source, n, "image") for n in assigned.modalities.get("image", [])]
-    paths = source.table["path" if source.is_folder else names[0]] if names else None
-    if paths is None or not is_string(paths):
+def _check_pattern(source: Examples, assigned: Roles, pattern: str) -> None:
+    if (paths := columns.paths_in(source, assigned)) is None:
         raise InputError(f"--group-pattern needs image paths, and {source.name} has none.")
-    groups = image_paths.groups(paths, pattern)
-    if not any(groups.to_pylist()) and not source.is_held_out.all():
+    if not any(image_paths.groups(paths, pattern).to_pylist()):
         raise InputError(f'--group-pattern matches no path, such as "{paths[0]}". Correct it.')
-    return groups
 
 
-def _times(source: Examples, name: str, assigned: Roles) -> np.ndarray:
-    """Dates, or numbers such as years."""
+def _times(source: Examples, assigned: Roles) -> np.ndarray:
+    """Dates, or numbers such as years. Held-out files may do without them."""
+    if not (name := assigned.time and source.find(assigned.time)):
+        return np.full(len(source), np.nan)
     readings = [reader.read(source, name, assigned.notation) for reader in (dates, numbers)]
     times, is_unreadable = min(readings, key=lambda reading: reading.is_unreadable.sum())
     if is_unreadable.any():
@@ -106,34 +130,24 @@ def _times(source: Examples, name: str, assigned: Roles) -> np.ndarray:
     return times
 
 
-def _split(examples: Examples, strata: np.ndarray, assigned: Roles, recipe: Recipe) -> Split:
-    given = examples.is_held_out
-    keys = {"group": examples.fact("group"), "path group": examples.fact("path_group")}
-    if not _recurs_by_chance(examples.table.filter(~given), assigned):
-        keys["input"] = _input_keys(examples)
-        own = keys["input"][~given]
-        if copies := len(own) - len(set(own)):
-            notice(
-                f"Found {counted(copies, 'duplicate')} of other rows' inputs. "
-                "Copies stay on one side of the split."
-            )
-    # Held-out files play no part in the cut, so that changing them changes no choice.
-    groups = linked([np.where(given, "", column) for column in keys.values()])
-    times = examples.fact("time") if assigned.time else None
-    split = make_split(strata, groups, examples.parts, recipe, times)
-    _report_overlap(examples, keys, split)
-    return split
-
-
-def _input_keys(examples: Examples) -> np.ndarray:
-    """A text or an image that recurs is a copy whatever its side columns say, unless it is as
-    common as "No comment".
+def _copy_keys(examples: Examples, assigned: Roles) -> np.ndarray:
+    """A key that copies share. A text or an image that recurs is a copy whatever its side columns
+    say, unless it is as common as "No comment".
     """
+    is_own = ~examples.is_held_out
+    if _recurs_by_chance(examples.table.filter(is_own), assigned):
+        return np.full(len(examples), "", object)
     contents, sides = examples.fact("content"), examples.fact("side")
-    counts = Counter(contents[~examples.is_held_out])
+    counts = Counter(contents[is_own])
     most = max(MOST_COPIES, counts.total() / 50)
     is_stock = np.array([not content or counts[content] > most for content in contents])
-    return np.where(is_stock, contents + sides, contents)
+    keys = np.where(is_stock, contents + sides, contents)
+    if copies := is_own.sum() - len(set(keys[is_own])):
+        notice(
+            f"Found {counted(copies, 'duplicate')} of other rows' inputs. "
+            "Copies stay on one side of the split."
+        )
+    return keys
 
 
 def _recurs_by_chance(table: pa.Table, assigned: Roles) -> bool:
@@ -144,8 +158,9 @@ def _recurs_by_chance(table: pa.Table, assigned: Roles) -> bool:
     return bool(math.prod(values) < 10 * len(table))
 
 
-def _report_overlap(examples: Examples, keys: dict[str, np.ndarray], split: Split) -> None:
-    for kind, column in keys.items():
+def _report_overlap(examples: Examples, split: Split) -> None:
+    for name, kind in BONDS.items():
+        column = examples.fact(name)
         for (earlier, its_rows), (later, rows) in combinations(split._asdict().items(), 2):
             seen = set(column[its_rows]) - {""}
             if shared := [row for row in rows if column[row] in seen]:
@@ -168,12 +183,3 @@ def _report_leaks(training: Examples, assigned: Roles, task: Task) -> None:
             f"{quoted(names)} alone predicts the label suspiciously well. If it is only known "
             "once the label is, --ignore it, or the scores will not hold in use."
         )
-
-
-def _fingerprint(examples: Examples, split: Split) -> str:
-    digest, labels = hashlib.sha256(), examples.facts["label"]
-    contents = examples.fact("content") + examples.fact("side")
-    for rows in split:
-        pairs = zip(contents[rows], labels.take(rows).to_pylist(), strict=True)
-        digest.update("".join(f"{content}\0{label}\0" for content, label in pairs).encode() + b"\1")
-    return digest.hexdigest()

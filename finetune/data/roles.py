@@ -61,7 +61,7 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
         recipe.date_order or dates.order_of_table(sample),
     )
     unused = {name: why for name, why in unused.items() if name not in {*taken, time}}
-    return Roles(inputs, labels, notation, weight, group, time, unused)
+    return Roles(inputs, labels, notation, weight, group, recipe.group_pattern, time, unused)
 
 
 def _labels(examples: Examples, recipe: Recipe) -> tuple[str, ...]:

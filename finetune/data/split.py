@@ -20,11 +20,14 @@ def linked(keys: Sequence[np.ndarray]) -> np.ndarray:
     """Number the groups that form when rows sharing any non-empty key are joined."""
     count = len(keys[0])
     links = []
+    keys = [column for column in keys if any(column)]
     for column in keys:
         first: dict[str, int] = {}
         links += [first.setdefault(key, row) if key else row for row, key in enumerate(column)]
     rows = np.tile(np.arange(count), len(keys))
-    graph = coo_array((np.ones(len(links), bool), (rows, links)), shape=(count, count))
+    graph = coo_array(
+        (np.ones(len(links), bool), (rows, np.array(links, int))), shape=(count, count)
+    )
     return np.asarray(connected_components(graph, directed=False)[1])
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topwork.finetune.data import columns, images, numbers
-from topwork.finetune.data.cells import is_string, mapped, mask_of
+from topwork.finetune.data import columns, image_paths, images, numbers
+from topwork.finetune.data.cells import is_string, mapped, mask_of, tidy_column
+from topwork.finetune.data.split import linked
 from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.events import notice, tracked
 from topwork.finetune.examples import Examples, Roles, Rows, folded
@@ -22,7 +23,7 @@ UNREADABLE = "?"
 def usable(
     source: Examples, roles: Roles, kind: type[Task], headings: Sequence[str] = ()
 ) -> Examples:
-    """The inputs alone. Each row's `label`, `weight`, `content` and `side` join its facts.
+    """The inputs alone. Each row's `label`, `weight`, groups and keys join its facts.
 
     `headings` are those of the labels, where they are not as in training.
     """
@@ -61,8 +62,21 @@ def usable(
             kept[rows] = False
     examples = replace(source, table=selection.table)
     side = _joined([selection.table[n] for n in roles.modalities.get("table", [])], len(source))
-    examples = examples.with_facts(label=labels, weight=weights, content=contents, side=side)
+    examples = _grouped(examples, source, roles).with_facts(
+        row=np.arange(len(source)), label=labels, weight=weights, content=contents, side=side
+    )
     return examples if kept.all() else examples.take(np.flatnonzero(kept))
+
+
+def _grouped(examples: Examples, source: Examples, roles: Roles) -> Examples:
+    """Rows that share a `group` or a `path_group` are one `cluster`. Later files may lack both."""
+    nothing = pa.chunked_array([pa.nulls(len(source))])
+    group = source.find(roles.group) if roles.group else None
+    groups = {"group": mapped(folded, tidy_column(source.table[group] if group else nothing))}
+    paths = columns.paths_in(source, roles) if roles.group_pattern else None
+    groups["path_group"] = image_paths.groups(paths or nothing, roles.group_pattern or "")
+    keys = [each.to_numpy(zero_copy_only=False) for each in groups.values()]
+    return examples.with_facts(**groups, cluster=linked(keys))
 
 
 def _report_unreadable(source: Examples, name: str, kind: str, rows: Rows) -> None:

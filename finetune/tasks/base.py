@@ -1,7 +1,8 @@
 """What every kind of target provides."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
@@ -108,6 +109,14 @@ class Task(ABC):
         weights = torch.tensor(examples.fact("weight"), dtype=torch.float32)
         return Truth(self.encode(examples.fact("label")), weights)
 
+    def spelt(self, labels: np.ndarray) -> np.ndarray:
+        """As predictions would spell them."""
+        return labels
+
+    @abstractmethod
+    def headings(self, labels: np.ndarray) -> np.ndarray:
+        """For each row, a name that it shares with rows of like labels."""
+
     def unknown(self, labels: np.ndarray) -> list[str]:
         """The labels that can never be predicted."""
         return []
@@ -121,6 +130,14 @@ class Task(ABC):
     def is_least_squares(self) -> bool:
         """Whether the loss is half the squared distance from the outputs to `as_vectors`."""
         return False
+
+    @property
+    def squares_errors(self) -> bool:
+        return False
+
+    def constant_output(self, truth: Truth) -> Tensor:
+        """The best that can be said of a row without looking at it."""
+        return self.outputs_for(truth.mean(self.as_vectors(truth.targets)))
 
     def emphasised(self, truth: Truth) -> Truth:
         """The weights that a loss should give these rows."""
@@ -176,6 +193,10 @@ class Task(ABC):
     def metrics(self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray) -> Scores:
         """Every metric, once for each of the weightings of the rows in [weightings, rows]."""
 
+    @abstractmethod
+    def misses(self, outputs: Tensor, targets: Tensor) -> np.ndarray:
+        """How badly each row's decision is wrong: 0 if it is right, and from 1 up, flagrantly."""
+
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The best and the worst decision for each target, if there is a worst."""
         return None
@@ -190,6 +211,15 @@ class Task(ABC):
         task = self.calibrated(outputs, truth).with_rule(outputs, truth)
         score = task.scores(outputs, truth)[self.metric]
         return Judgement(score, task.held_out_loss(outputs, truth), self.metric)
+
+
+def best_temperature(loss_of: Callable[[Tensor], float], outputs: Tensor) -> float:
+    from scipy.optimize import minimize_scalar
+
+    def loss_at(log_temperature: float) -> float:
+        return loss_of(outputs.double() / math.exp(log_temperature))
+
+    return math.exp(minimize_scalar(loss_at, bounds=(-8, 5), options={"xatol": 1e-3}).x)
 
 
 def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

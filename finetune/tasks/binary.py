@@ -73,10 +73,10 @@ class Binary(Classification):
         )
 
     def encode(self, labels: np.ndarray) -> Tensor:
-        return super().encode(_respelt(labels, self.names))
+        return super().encode(self.spelt(labels))
 
-    def mentioned(self, labels: np.ndarray) -> set[str]:
-        return set(_respelt(labels, self.names))
+    def spelt(self, labels: np.ndarray) -> np.ndarray:
+        return _respelt(labels, self.names)
 
     def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
         is_true = (truth.targets == self.positive).numpy()

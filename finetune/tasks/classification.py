@@ -18,7 +18,7 @@ from topwork.finetune.errors import InputError, quoted
 from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks.base import Scores, Truth, ratio
-from topwork.finetune.tasks.labelling import Labelling, as_classes
+from topwork.finetune.tasks.labelling import Labelling, as_classes, flagrancy
 
 NO_CLASS = -1
 
@@ -58,7 +58,10 @@ class Classification(Labelling):
         return torch.tensor([numbers.setdefault(label, len(numbers)) for label in labels])
 
     def mentioned(self, labels: np.ndarray) -> set[str]:
-        return set(labels)
+        return set(self.spelt(labels))
+
+    def headings(self, labels: np.ndarray) -> np.ndarray:
+        return self.spelt(labels)
 
     def emphasised(self, truth: Truth) -> Truth:
         targets, weights = truth
@@ -113,8 +116,9 @@ class Classification(Labelling):
     def metrics(self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray) -> Scores:
         def per_class(numbers: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
             bins = max(targets.max(), decisions.max()) + 2
-            counts = [np.bincount(numbers - NO_CLASS, each, bins) for each in row_weights]
-            return np.stack(counts)[:, 1:]
+            places = np.arange(len(row_weights))[:, None] * bins + numbers - NO_CLASS
+            counts = np.bincount(places.ravel(), row_weights.ravel(), bins * len(row_weights))
+            return counts.reshape(-1, bins)[:, 1:]
 
         found = per_class(targets, weights * (targets == decisions))
         true, said = per_class(targets, weights), per_class(decisions, weights)
@@ -123,6 +127,16 @@ class Classification(Labelling):
             "macro_f1": ratio(2 * found, true + said)[:, true[0] + said[0] > 0].mean(1),
             "balanced_accuracy": ratio(found, true)[:, true[0] > 0].mean(1),
         }
+
+    def misses(self, outputs: Tensor, targets: Tensor) -> np.ndarray:
+        logits, choices, rows = (
+            self.logits(outputs).numpy(),
+            self.choices(outputs),
+            np.arange(len(outputs)),
+        )
+        true = targets.numpy()
+        own = np.where(true < self.width, logits[rows, true % self.width], logits.min(1))
+        return flagrancy(logits[rows, choices] - own, choices != true)
 
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         present, places = np.unique(targets, return_inverse=True)

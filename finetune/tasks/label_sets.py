@@ -22,7 +22,7 @@ from topwork.finetune.examples import Examples, Roles, folded
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import thresholds
 from topwork.finetune.tasks.base import Scores, Truth
-from topwork.finetune.tasks.labelling import Labelling, as_classes, check_count
+from topwork.finetune.tasks.labelling import Labelling, as_classes, check_count, flagrancy
 from topwork.finetune.tasks.thresholds import Tally
 
 SETS = pa.list_(pa.string())
@@ -97,6 +97,9 @@ class LabelSets(Labelling):
     def mentioned(self, labels: np.ndarray) -> set[str]:
         return set(chain.from_iterable(labels))
 
+    def headings(self, labels: np.ndarray) -> np.ndarray:
+        return np.array([" + ".join(each) or "(none)" for each in labels], object)
+
     def as_vectors(self, targets: Tensor) -> Tensor:
         return targets[:, : self.width].float()
 
@@ -154,6 +157,12 @@ class LabelSets(Labelling):
             "micro_f1": Tally(found.sum(1), said.sum(1), true.sum(1), total).f1(),
             "exact_match": weights @ (targets == decisions).all(1) / total,
         }
+
+    def misses(self, outputs: Tensor, targets: Tensor) -> np.ndarray:
+        """By the labels that are wrongly given. That a rare one is missed is no surprise."""
+        true, said = targets[:, : self.width].numpy(), self.decide(outputs)
+        against = np.where(said & ~true, self.logits(outputs).numpy(), -np.inf).max(1)
+        return flagrancy(against, (said != true).any(1))
 
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         known = targets[:, : self.width]

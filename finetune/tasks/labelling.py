@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,9 +15,10 @@ from torch import Tensor
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Split, folded
-from topwork.finetune.tasks.base import Task, Truth
+from topwork.finetune.tasks.base import Task, Truth, best_temperature
 
 MOST_CLASSES = 10_000
+FLAGRANT_ODDS = 8
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,8 @@ class Labelling(Task):
             notice(f"Scored, but with no validation rows to choose by: {quoted(unheard)}.")
 
     def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
-        from scipy.optimize import minimize_scalar
-
-        def loss_at(log_temperature: float) -> float:
-            return self.doubting_loss(outputs.double() / math.exp(log_temperature), truth)
-
-        best = minimize_scalar(loss_at, bounds=(-8, 5), options={"xatol": 1e-3})
-        return replace(self, temperature=math.exp(best.x))
+        loss_of = partial(self.doubting_loss, truth=truth)
+        return replace(self, temperature=best_temperature(loss_of, outputs))
 
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs.double() / self.temperature
@@ -65,6 +62,11 @@ class Labelling(Task):
 
     def chance_columns(self, chances: np.ndarray) -> dict[str, pa.Array]:
         return {f"p_{name}": pa.array(chances[:, i]) for i, name in enumerate(self.names)}
+
+
+def flagrancy(log_odds: np.ndarray, is_wrong: np.ndarray) -> np.ndarray:
+    """From the odds that a model gives against the label."""
+    return np.where(is_wrong, np.maximum(log_odds / math.log(FLAGRANT_ODDS), 1e-3), 0)
 
 
 def check_count(count: int, column: str) -> None:

@@ -1,7 +1,8 @@
 """Probabilities from 0 to 1, learnt by cross-entropy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks.base import Scores
+from topwork.finetune.tasks.base import Scores, Truth, best_temperature
 from topwork.finetune.tasks.regression import Regression, check_values, matrix_of
 
 LEAST_CHANCE = 1e-3
@@ -21,6 +22,8 @@ class Probability(Regression):
     kind: ClassVar[str] = "probability"
     METRICS: ClassVar[tuple[str, ...]] = ("log_loss", "brier", *Regression.METRICS)
     OPTIONS: ClassVar[tuple[str, ...]] = ()
+    error: str = "cross-entropy"
+    temperature: float = 1.0
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, columns: Sequence[str], recipe: Recipe) -> Self:
@@ -32,7 +35,16 @@ class Probability(Regression):
         )
 
     def values(self, outputs: Tensor) -> Tensor:
-        return outputs.sigmoid()
+        return (outputs / self.temperature).sigmoid()
+
+    def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
+        loss_of = partial(super().held_out_loss, truth=truth)
+        return replace(
+            self, temperature=best_temperature(lambda each: loss_of(each.float()), outputs)
+        )
+
+    def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
+        return super().held_out_loss(outputs / self.temperature, truth)
 
     def outputs_for(self, means: Tensor) -> Tensor:
         return means.logit(LEAST_CHANCE)

@@ -22,6 +22,7 @@ FEWEST_ROWS_FOR_A_SLOPE = 100
 NARROWEST_SHARE = 0.25
 """No interval is narrower than this share of the mean one."""
 HUBER_BEND = 0.5
+FLAGRANT_REACHES = 3
 SOFTPLUS_SHARPNESS = 8
 """In standard deviations, so that a bound bends only the values near it."""
 
@@ -89,6 +90,16 @@ class Regression(Task):
     def encode(self, labels: np.ndarray) -> Tensor:
         return torch.from_numpy(self._standardised(matrix_of(labels))).float()
 
+    def headings(self, labels: np.ndarray) -> np.ndarray:
+        values = matrix_of(labels)[:, 0]
+        ends = np.quantile(values, np.linspace(0, 1, 5))
+        names = [f"quarter {n}: {ends[n - 1]:,.7g} to {ends[n]:,.7g}" for n in range(1, 5)]
+        return np.array(names, object)[np.searchsorted(ends[1:-1], values)]
+
+    @property
+    def squares_errors(self) -> bool:
+        return self.error == "l2"
+
     @property
     def is_least_squares(self) -> bool:
         return self.error == "l2" and self.low is None and self.high is None
@@ -153,6 +164,14 @@ class Regression(Task):
         if self.width == 1:
             return np.array(decoded["prediction"].to_numpy())
         return np.column_stack([decoded[f"prediction_{name}"].to_numpy() for name in self.names])
+
+    def misses(self, outputs: Tensor, targets: Tensor) -> np.ndarray:
+        """By how many times its reach a value lies outside its interval."""
+        values = self.decide(outputs)[:, 0]
+        reaches = np.abs(values - targets.numpy()) / (
+            _reach(np.array(self.half_widths), values) + 1e-9
+        )
+        return np.asarray((reaches.max(1) - 1).clip(min=0) / (FLAGRANT_REACHES - 1))
 
     def metrics(self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray) -> Scores:
         """Means over the quantities, and where there are several, each one's own."""

@@ -37,10 +37,7 @@ class Lesson:
         return self.truth.take(self.split.validation)
 
     def constant_output(self) -> Tensor:
-        """The best that can be said of a row without looking at it."""
-        return self.task.outputs_for(
-            self.training.mean(self.task.as_vectors(self.training.targets))
-        )
+        return self.task.constant_output(self.training)
 
     def judge(self, validation_outputs: Tensor) -> Judgement:
         return self.task.judge(validation_outputs, self.validation)

@@ -28,6 +28,8 @@ class Files:
     """Rows to score on. Default: held out from the data."""
     validation: str | None = None
     """Rows to choose by. Default: held out from the data."""
+    against: Path | None = None
+    """An older model or run. Says whether the best new model should replace it."""
     config: Path | None = None
     """A TOML file of options. Flags win over it."""
     overwrite: bool = False
@@ -101,6 +103,8 @@ def evaluate(
     /,
     *,
     label: tuple[str, ...] = (),
+    slice: tuple[str, ...] = (),
+    against: Path | None = None,
     json: bool = False,
     device: Device = "auto",
     precision: Precision = "auto",
@@ -111,6 +115,8 @@ def evaluate(
         model: A model folder, or a run folder for its best model.
         data: A table, or a folder or zip of class folders.
         label: A column of true labels; repeatable. Default: as in training.
+        slice: Score each value of this column; repeatable.
+        against: An older model or run. Says whether this one should replace it.
         json: Print JSON.
         device: Where to compute. auto takes a GPU when there is one.
         precision: auto takes bf16 or fp16 where the hardware is faster with it.
@@ -118,11 +124,26 @@ def evaluate(
     from topwork.service.report.terminal import show_evaluation
 
     loaded = topwork.load(model, device=device, precision=precision)
-    evaluation = topwork.evaluate(loaded, data, label=label)
+    evaluation = topwork.evaluate(loaded, data, label=label, slice=slice, against=against)
     if json:
         print(evaluation.model_dump_json(indent=2))
     else:
         show_evaluation(evaluation)
+
+
+@app.command(sort_key=4)
+def report(
+    *runs: Path, out: Path | None = None, no_examples: bool = False, overwrite: bool = False
+) -> None:
+    """Make a run's report again, or set several runs side by side.
+
+    Args:
+        runs: Run folders.
+        out: An .html or .md file. Default: in the run folder, or comparison.html for several.
+        no_examples: Keep the data's own texts and images out of the report.
+        overwrite: Replace the --out file if it exists.
+    """
+    print(f"Wrote {topwork.report(*runs, out=out, no_examples=no_examples, overwrite=overwrite)}.")
 
 
 def _given(recipe: Recipe | None) -> dict[str, Any]:

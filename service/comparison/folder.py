@@ -8,13 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from topwork.finetune.errors import InputError, first_line, listed
-from topwork.service.comparison.results import FORMAT, Results
+from topwork.service.comparison.results import FORMAT, Glimpses, Results
 
 RESULTS, SPLIT, MODELS, PREDICTIONS = "results.json", "split.csv", "models", "predictions"
-ENTRIES = (MODELS, PREDICTIONS, SPLIT, RESULTS)
+GLIMPSES, SUSPECTS = "glimpses.json", "suspects.csv"
+PAIRING = f"{PREDICTIONS}/pairing.safetensors"
+REPORTS = ("report.html", "report.md")
+ENTRIES = (MODELS, PREDICTIONS, SPLIT, GLIMPSES, SUSPECTS, *REPORTS, RESULTS)
 DRAFT = ".unfinished"
 
 
@@ -68,7 +73,8 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
         for name in ENTRIES:
             if (folder / name).exists():
                 (folder / name).rename(draft / f"old-{name}")
-            (draft / name).rename(folder / name)
+            if (draft / name).exists():
+                (draft / name).rename(folder / name)
     finally:
         if _is_run(folder) or not _is_run(draft):  # Never delete the only finished run.
             shutil.rmtree(draft, ignore_errors=True)
@@ -80,23 +86,39 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
 
 
 def read_results(folder: Path) -> Results:
-    try:
-        saved = json.loads((folder / RESULTS).read_bytes())
-        if saved["format"] <= FORMAT:
-            return Results.model_validate(saved)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{folder / RESULTS} is damaged ({first_line(error)}). "
-            f"Its models can still be used, from {folder / MODELS}."
-        ) from error
-    raise InputError(f"{folder} is a run of format {saved['format']}. Upgrade Topwork to open it.")
-
-
-def best_model_of(folder: Path) -> Path:
     if not (folder / RESULTS).is_file():
         state = "is not a model or a finished run" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {state}. Give a folder that topwork compare or fit wrote.")
+    with _explaining_damage(folder / RESULTS):
+        saved = json.loads((folder / RESULTS).read_bytes())
+        if saved["format"] <= FORMAT:
+            return Results.model_validate(saved)
+    raise InputError(f"{folder} is a run of format {saved['format']}. Upgrade Topwork to open it.")
+
+
+def read_predictions(folder: Path, method: str, columns: list[str] | None = None) -> pa.Table:
+    with _explaining_damage(path := folder / PREDICTIONS / f"{Path(method).name}.parquet"):
+        return pq.ParquetFile(path).read(columns)
+
+
+def read_glimpses(folder: Path) -> Glimpses:
+    with _explaining_damage(folder / GLIMPSES):
+        return Glimpses.model_validate_json((folder / GLIMPSES).read_bytes())
+
+
+def best_model_of(folder: Path) -> Path:
     return folder / MODELS / Path(read_results(folder).best).name
+
+
+@contextmanager
+def _explaining_damage(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file} is missing or damaged ({first_line(error)}). "
+            f"The run's models can still be used, from its {MODELS} folder."
+        ) from error
 
 
 def _is_run(folder: Path) -> bool:

@@ -1,15 +1,17 @@
 """95% intervals over the sampling of test rows, for a score and for a paired difference.
 
-Both use the Bayesian bootstrap: score the rows many times, under random weights. Where a decision
-has a best and a worst, half an imaginary row is added for each, so that a perfect score on a few
-rows is still uncertain. For accuracy, this is exactly Jeffreys' interval.
+Both use the Bayesian bootstrap: score the rows many times, with a random weight for each group.
+Where a decision has a best and a worst, half an imaginary group is added for each, so that a
+perfect score on a few rows is still uncertain. For accuracy, this is Jeffreys' interval.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from topwork.finetune import metrics
+from topwork.finetune.examples import Rows
 from topwork.finetune.tasks import Task, Truth
 from topwork.finetune.tasks.base import Scores
 from topwork.service.comparison.results import Interval
@@ -20,55 +22,68 @@ MOST_WEIGHTS_DRAWN = 8_000_000
 DRAWS_AT_ONCE = 200
 
 Outcomes = Sequence[np.ndarray]
-"""The rows' targets, and then each model's decisions."""
+"""For each model, its targets and its decisions."""
 Statistic = Callable[[Outcomes, np.ndarray], Scores]
 """From outcomes and weights, [draws, rows], to each metric's draws."""
 
 
-def score_intervals(task: Task, truth: Truth, decisions: np.ndarray) -> dict[str, Interval]:
+class Graded(NamedTuple):
+    """A model's decisions on labelled rows."""
+
+    task: Task
+    truth: Truth
+    decisions: np.ndarray
+    groups: np.ndarray
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.truth.targets.numpy()
+
+    def take(self, rows: Rows) -> "Graded":
+        return Graded(self.task, self.truth.take(rows), self.decisions[rows], self.groups[rows])
+
+    def score(self, metric: str | None = None) -> float:
+        weights = self.truth.weights.double().numpy()[None]
+        scores = self.task.metrics(self.targets, self.decisions, weights)
+        return float(scores[metric or self.task.metric][0])
+
+
+def score_intervals(graded: Graded) -> dict[str, Interval]:
     def scores(outcomes: Outcomes, weights: np.ndarray) -> Scores:
-        return task.metrics(outcomes[0], outcomes[1], weights)
+        return graded.task.metrics(outcomes[0], outcomes[1], weights)
 
-    targets = truth.targets.numpy()
-    imagined = [[targets, extreme] for extreme in task.extremes(targets) or ()]
-    return _intervals(scores, [targets, decisions], imagined, truth.weights.numpy())
+    imagined = [[graded.targets, each] for each in graded.task.extremes(graded.targets) or ()]
+    return _intervals(scores, [graded.targets, graded.decisions], imagined, graded)
 
 
-def paired_interval(task: Task, truth: Truth, ours: np.ndarray, theirs: np.ndarray) -> Interval:
-    """How much better our score is than theirs, in the task's metric."""
+def paired_interval(ours: Graded, theirs: Graded, metric: str | None = None) -> Interval:
+    """How much better our score is than theirs on the same rows. Their classes may differ."""
+    name = metric or ours.task.metric
 
     def gain(outcomes: Outcomes, weights: np.ndarray) -> Scores:
-        first, second = (task.metrics(outcomes[0], each, weights) for each in outcomes[1:])
-        return {task.metric: metrics.sign(task.metric) * (first[task.metric] - second[task.metric])}
+        first = ours.task.metrics(outcomes[0], outcomes[1], weights)[name]
+        second = theirs.task.metrics(outcomes[2], outcomes[3], weights)[name]
+        return {name: metrics.sign(name) * (first - second)}
 
-    targets = truth.targets.numpy()
-    extremes = task.extremes(targets)
-    imagined = [[targets, *extremes], [targets, *extremes[::-1]]] if extremes else []
-    return _intervals(gain, [targets, ours, theirs], imagined, truth.weights.numpy())[task.metric]
+    our_ends, their_ends = (side.task.extremes(side.targets) or () for side in (ours, theirs))
+    imagined = [
+        [ours.targets, our_end, theirs.targets, their_end]
+        for our_end, their_end in zip(our_ends, their_ends[::-1], strict=True)
+    ]
+    observed = [ours.targets, ours.decisions, theirs.targets, theirs.decisions]
+    return _intervals(gain, observed, imagined, ours)[name]
 
 
 def _intervals(
-    statistic: Statistic, observed: Outcomes, imagined: Sequence[Outcomes], weights: np.ndarray
+    statistic: Statistic, observed: Outcomes, imagined: Sequence[Outcomes], rows: Graded
 ) -> dict[str, Interval]:
-    """The imagined outcomes together count as one row."""
-    values, rows = statistic(observed, weights[None].astype(float)), len(weights)
-    every = [np.concatenate(each) for each in zip(observed, *imagined, strict=True)]
-    weights = np.concatenate([weights, np.full(rows * len(imagined), weights.mean())])
-    # Rows with the same outcome are drawn as one, which is exact and far quicker.
-    cells = np.hstack([each.reshape(len(weights), -1) for each in (*every, weights)]).astype(float)
-    keys = np.ascontiguousarray(cells).view(f"V{cells[0].nbytes}").ravel()
-    _, kept, kind_of = np.unique(keys, return_index=True, return_inverse=True)
-    shares = np.where(np.arange(len(keys)) < rows, 1, 1 / max(1, len(keys) - rows))
-    outcomes, weights, counts = (
-        [e[kept] for e in every],
-        weights[kept],
-        np.bincount(kind_of, shares),
-    )
-    centres = statistic(outcomes, (counts * weights)[None])
+    values = statistic(observed, rows.truth.weights.double().numpy()[None])
+    outcomes, weights, lots, counts = _lots(observed, imagined, rows)
+    centres = statistic(outcomes, (counts[lots] * weights)[None])
     rng, size = np.random.default_rng(0), (DRAWS_AT_ONCE, len(counts))
-    count = min(DRAWS, max(FEWEST_DRAWS, MOST_WEIGHTS_DRAWN // len(counts)))
+    count = min(DRAWS, max(FEWEST_DRAWS, MOST_WEIGHTS_DRAWN // len(lots)))
     batches = [
-        statistic(outcomes, rng.gamma(counts, size=size) * weights + 1e-300)
+        statistic(outcomes, rng.gamma(counts, size=size)[:, lots] * weights + 1e-300)
         for _ in range(count // DRAWS_AT_ONCE)
     ]
     intervals = {}
@@ -79,3 +94,28 @@ def _intervals(
         low, high = np.clip([low, high], draws.min().clip(max=0), max(1, draws.max()))
         intervals[name] = Interval(value=value, low=min(low, value), high=max(high, value))
     return intervals
+
+
+def _lots(
+    observed: Outcomes, imagined: Sequence[Outcomes], rows: Graded
+) -> tuple[Outcomes, np.ndarray, np.ndarray, np.ndarray]:
+    """Outcomes, their weights, the lot whose draw each one takes, and the groups in each lot.
+
+    A group is one lot. So are all single rows with the same outcome, which is exact and quicker.
+    """
+    _, group_of, sizes = np.unique(rows.groups, return_inverse=True, return_counts=True)
+    real, made_up = len(group_of), len(group_of) * len(imagined)
+    own_weights = rows.truth.weights.double().numpy()
+    weights = np.append(own_weights, np.full(made_up, own_weights.sum() / len(sizes)))
+    groups = np.append(np.where(sizes[group_of] > 1, group_of, -1), np.full(made_up, -1))
+    every = [np.concatenate(each) for each in zip(observed, *imagined, strict=True)]
+
+    cells = np.hstack([each.reshape(len(weights), -1) for each in (*every, weights, groups)])
+    keys = np.ascontiguousarray(cells).view(f"V{cells[0].nbytes}").ravel()
+    _, kept, kind_of = np.unique(keys, return_index=True, return_inverse=True)
+    copies = np.bincount(kind_of, np.append(np.ones(real), np.full(made_up, 1 / max(1, made_up))))
+    is_single = groups[kept] < 0
+    names = np.where(is_single, -1 - np.arange(len(kept)), groups[kept])
+    _, first, lots = np.unique(names, return_index=True, return_inverse=True)
+    weights = weights[kept] * np.where(is_single, 1, copies)
+    return [each[kept] for each in every], weights, lots, np.where(is_single, copies, 1)[first]

@@ -1,8 +1,10 @@
-"""The shape of results.json. Every report is made from it alone."""
+"""The shape of results.json, and of the other JSON that runs and evaluations give."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, JsonValue
+
+from topwork.finetune.fitted import Choice, Epoch, Trial
 
 FORMAT = 1
 Family = Literal["baseline", "frozen", "fine-tuned"]
@@ -40,6 +42,8 @@ class RowCounts(BaseModel):
 
 class Data(BaseModel):
     name: str
+    held_out: dict[str, str]
+    """The names of the sources that were given for validation and test."""
     fingerprint: str
     columns: dict[str, str]
     """Each column's role."""
@@ -68,13 +72,26 @@ class Scored(BaseModel):
     fit_seconds: float
     """What this method would take alone: its own work and any that it shared with others."""
     predict_seconds: float
+    size_bytes: int
     precision: str
     model: str
     predictions: str
     rule: dict[str, float] = {}
     """The thresholds on probabilities, where it has any."""
-    search: dict[str, JsonValue] | None = None
-    history: dict[str, JsonValue] | None = None
+    search: dict[str, Any] | None = None
+    history: dict[str, Any] | None = None
+
+    @property
+    def curve(self) -> list[Epoch]:
+        return [Epoch(**epoch) for epoch in self.history["epochs"]] if self.history else []
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [Trial(**trial) for trial in self.search["trials"]] if self.search else []
+
+    @property
+    def choice(self) -> Choice:
+        return self.trials[self.search["chosen"]].choice if self.search else {}
 
     @property
     def kept_its_start(self) -> bool:
@@ -84,10 +101,61 @@ class Scored(BaseModel):
 class Failed(BaseModel):
     error: str
     skipped: bool = False
+    diverged: bool = False
 
     @property
     def state(self) -> str:
         return "skipped" if self.skipped else "failed"
+
+
+class Finding(BaseModel):
+    kind: str
+    evidence: str
+    next_step: str
+
+    def __str__(self) -> str:
+        return f"{self.evidence} {self.next_step}"
+
+
+class Slice(BaseModel):
+    value: str
+    rows: int
+    score: Interval
+
+
+class Worse(BaseModel):
+    label: str
+    rows: int
+    old_f1: float
+    new_f1: float
+
+
+class Against(BaseModel):
+    """A new model against an old one, on the rows that neither trained on."""
+
+    model: str
+    decision: Literal["replace", "keep", "cannot tell"]
+    metric: str
+    new: float
+    old: float
+    difference: Interval
+    rows: int
+    trained_on: int
+    worse: list[Worse]
+
+
+class Repeats(BaseModel):
+    """A method's test scores with each split, and with each training seed."""
+
+    splits: list[float]
+    seeds: list[float]
+
+
+class LearningCurve(BaseModel):
+    rows: list[int]
+    scores: dict[str, list[float | None]]
+    last_gain: Interval | None
+    """The best method's, from the second largest share of the rows to all of them."""
 
 
 class Results(Plan):
@@ -95,7 +163,16 @@ class Results(Plan):
     verdict: list[str]
     differences: dict[str, Difference]
     methods: dict[str, Scored | Failed]
+    findings: list[Finding]
+    slices: dict[str, list[Slice]]
+    against: Against | None
+    repeats: dict[str, Repeats]
+    learning_curve: LearningCurve | None
     versions: dict[str, str]
+
+    @property
+    def failed(self) -> dict[str, Failed]:
+        return {name: each for name, each in self.methods.items() if isinstance(each, Failed)}
 
     @property
     def scored(self) -> dict[str, Scored]:
@@ -108,5 +185,24 @@ class Evaluation(BaseModel):
     left_out: int
     metric: str
     scores: dict[str, Interval]
+    slices: dict[str, list[Slice]]
+    against: Against | None
     precision: str
+    findings: list[Finding]
     notices: list[str]
+
+
+class Mistake(BaseModel):
+    place: str
+    cells: dict[str, str]
+    thumbnail: str | None
+    label: JsonValue
+    prediction: JsonValue
+    confidence: float | None
+
+
+class Glimpses(BaseModel):
+    mistakes: list[Mistake]
+    groups: list[str]
+    """Of each row on the maps."""
+    maps: dict[str, list[tuple[float, float]]]

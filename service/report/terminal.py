@@ -10,7 +10,8 @@ from rich.table import Table
 
 from topwork.finetune import metrics
 from topwork.finetune.errors import counted, listed, printable
-from topwork.service.comparison.results import Evaluation, Failed, Plan, Results, Target
+from topwork.service.comparison.results import Evaluation, Failed, Plan, Results, Slice, Target
+from topwork.service.comparison.verdict import on_the_rival
 from topwork.service.report.wording import duration, figure, span
 
 MOST_COLUMNS_NAMED = 12
@@ -84,17 +85,18 @@ def show_results(results: Results, folder: Path) -> None:
         )
     console().print(table)
     absent = defaultdict(list)
-    for name, method in results.methods.items():
-        if isinstance(method, Failed):
-            absent[f"{method.state}: {method.error}."].append(name)
+    for name, failure in results.failed.items():
+        absent[f"{failure.state}: {failure.error}."].append(name)
     for reason, names in absent.items():
         say(f"{listed(names)} {reason}")
+    _show_slices(results.slices, metric)
     for sentence in results.verdict:
         say(sentence)
     is_folder = results.data.columns.get("path", "").startswith("not used: file names")
     new = "new-images/" if is_folder else "new.csv"
     command = f"topwork predict {shlex.quote(str(folder))} {new} --out labelled.csv"
-    console().print(printable(f"\nNext: {command}"), soft_wrap=True)  # Unbroken, to be copied.
+    ending = f"\nReport: {folder / 'report.html'}\nNext: {command}"
+    console().print(printable(ending), soft_wrap=True)  # Unbroken, to be copied.
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
@@ -103,3 +105,17 @@ def show_evaluation(evaluation: Evaluation) -> None:
     for metric, score in evaluation.scores.items():
         name, value = metrics.title(metric), figure(metric, score.value)
         say(f"  {name:<{width}} {value:>8}  (95% interval {span(metric, score)})")
+    _show_slices(evaluation.slices, evaluation.metric)
+    for sentence in on_the_rival(evaluation.against):
+        say(sentence)
+
+
+def _show_slices(slices: dict[str, list[Slice]], metric: str) -> None:
+    for column, found in slices.items():
+        table = Table(printable(column), box=box.SIMPLE_HEAD, pad_edge=False)
+        for heading in "Rows", metrics.title(metric), "95% interval":
+            table.add_column(heading, justify="right")
+        for each in found:
+            score = figure(metric, each.score.value), span(metric, each.score)
+            table.add_row(printable(each.value), f"{each.rows:,}", *score)
+        console().print(table)

@@ -11,14 +11,18 @@ def figure(metric: str, score: float) -> str:
         return f"{score:.1%}"
     if metrics.sign(metric) > 0:
         return f"{score:z.3f}"
-    # An error is in the user's units, so it gets three significant digits at least.
-    return f"{score:,.{max(0, 2 - math.floor(math.log10(score or 1)))}f}"
+    return quantity(score)
+
+
+def quantity(value: float) -> str:
+    """In the user's units, so with three significant digits at least."""
+    return f"{value:,.{min(12, max(0, 2 - math.floor(math.log10(abs(value) or 1))))}f}"
 
 
 def amount(metric: str, difference: float) -> str:
     """In `unit`s. Points get a second decimal where one would show a real gap as zero."""
     if metrics.is_share(metric):
-        return f"{100 * difference:.{2 if 0 < difference < 5e-4 else 1}f}"
+        return f"{100 * difference:.{2 if 0 < abs(difference) < 5e-4 else 1}f}"
     return figure(metric, difference)
 
 
@@ -36,3 +40,11 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: int) -> str:
+    return (
+        f"{count / 1e6:,.{1 if count < 1e7 else 0}f} MB"
+        if count >= 1e5
+        else f"{count / 1e3:.0f} kB"
+    )

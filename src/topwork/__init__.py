@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from topwork.finetune.errors import InputError
     from topwork.finetune.model import Model
     from topwork.finetune.recipe import Recipe
-    from topwork.service.api import Run, compare, evaluate, fit, plan, predict
+    from topwork.service.api import Run, compare, evaluate, fit, plan, predict, report
     from topwork.service.methods import load
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "load",
     "plan",
     "predict",
+    "report",
 ]
 
 # Names are imported on first use, because PyTorch takes seconds to import.

@@ -12,7 +12,7 @@ import pytest
 from tests import samples
 from topwork import Recipe
 from topwork.service.cli import main
-from topwork.service.comparison import folder, runner
+from topwork.service.comparison import folder, verdict
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK = "--methods linear --tokenizer gpt2"
@@ -137,14 +137,13 @@ def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_finished_one(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(runner.verdict, "sentences", interrupt)
+        patch.setattr(verdict, "sentences", interrupt)
         assert topwork(f"compare data.csv --out run --overwrite {QUICK}")[0] == 130
     assert (Path("run/results.json").read_text(), names_in("run/models")) == (before, ["knn"])
 
     assert topwork(f"compare data.csv --out run --overwrite {QUICK}")[0] == 0
     assert names_in("run/models") == ["linear"]
-    kept = {"models", "notes.txt", "predictions", "results.json", "split.csv"}
-    assert names_in("run") == sorted(kept)
+    assert names_in("run") == sorted({*folder.ENTRIES, "notes.txt"})
 
 
 def test_another_programs_results_are_never_overwritten(topwork):

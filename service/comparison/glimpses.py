@@ -1,0 +1,140 @@
+"""What the report shows of single rows: the worst mistakes, and maps of a sample."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from topwork.finetune import model_folder
+from topwork.finetune.data import images
+from topwork.finetune.data.cells import as_text
+from topwork.finetune.encoding.bags import dense
+from topwork.finetune.examples import Examples, Roles, Rows
+from topwork.finetune.model import Model, Outputs
+from topwork.finetune.network import Scaler
+from topwork.finetune.training.inference import outputs_of
+from topwork.service.comparison import folder, verdict
+from topwork.service.comparison.results import Glimpses, Mistake, Scored
+from topwork.service.comparison.runner import Comparison
+from topwork.service.methods import BUILDERS
+
+MISTAKES = 12
+MOST_CHARACTERS, MOST_COLUMNS = 300, 6
+THUMBNAIL_SIDE = 128
+GROUPS_MAPPED, ROWS_MAPPED, FEWEST_MAPPED = 7, 200, 8
+
+
+def write(comparison: Comparison, scored: Mapping[str, Scored], best: Model, out: Path) -> None:
+    rows, groups = _rows_to_map(comparison)
+    views = _views(comparison, scored, rows, out) if len(rows) >= FEWEST_MAPPED else {}
+    found = Glimpses(
+        mistakes=[] if comparison.recipe.no_examples else _mistakes(comparison, best),
+        groups=groups,
+        maps={name: _flattened(vectors) for name, vectors in views.items()},
+    )
+    (out / folder.GLIMPSES).write_text(found.model_dump_json(), encoding="utf-8")
+
+
+def excerpt(examples: Examples, roles: Roles, row: int) -> dict[str, str]:
+    """The start of a row's texts, and then of its other cells."""
+    names = [name for kind in ("text", "table") for name in roles.modalities.get(kind, [])]
+    cells = {
+        name: as_text(examples.table[name][row].as_py()).removesuffix(" 00:00:00")
+        for name in names[:MOST_COLUMNS]
+    }
+    return {
+        name: cell[:MOST_CHARACTERS] + "…" * (len(cell) > MOST_CHARACTERS)
+        for name, cell in cells.items()
+        if cell
+    }
+
+
+def _mistakes(comparison: Comparison, best: Model) -> list[Mistake]:
+    outputs, test = comparison.outputs[best.method], comparison.test
+    misses = best.task.misses(outputs, comparison.graded[best.method].truth.targets)
+    rows = np.flatnonzero(misses)
+    table = best.tabulate(Outputs(outputs[rows], {}), probabilities=False)
+    sureness = (
+        table["confidence"].to_numpy() if "confidence" in table.column_names else misses[rows]
+    )
+    order = np.argsort(-sureness, kind="stable")[:MISTAKES]
+    rows, table = rows[order], table.take(order)
+    labels, said = test.facts["label"].take(rows).to_pylist(), best.task.predictions(table).tolist()
+    return [
+        Mistake(
+            place=test.where([row]),
+            cells=excerpt(test, best.roles, row),
+            thumbnail=_thumbnail(test, best.roles, row),
+            label=label,
+            prediction=prediction,
+            confidence=answer.get("confidence"),
+        )
+        for row, label, prediction, answer in zip(
+            rows.tolist(), labels, said, table.to_pylist(), strict=True
+        )
+    ]
+
+
+def _thumbnail(examples: Examples, roles: Roles, row: int) -> str | None:
+    def shrunk(file: bytes) -> str:
+        Image.fromarray(images.decode(file, THUMBNAIL_SIDE)).save(jpeg := io.BytesIO(), "JPEG")
+        return base64.b64encode(jpeg.getvalue()).decode()
+
+    for name in roles.modalities.get("image", []):
+        (found,) = images.map_files(shrunk, examples.table[name][row : row + 1])
+        return None if isinstance(found, images.Unreadable) else found
+    return None
+
+
+def _rows_to_map(comparison: Comparison) -> tuple[Rows, list[str]]:
+    """Validation rows, since training rows would flatter the fine-tuned map."""
+    rows = np.random.default_rng(0).permutation(comparison.split.validation)
+    groups = comparison.data.task.headings(comparison.seen.fact("label")[rows])
+    common = [name for name, _ in Counter(groups).most_common(GROUPS_MAPPED)]
+    kept = np.flatnonzero(np.isin(groups, common))[:ROWS_MAPPED]
+    return rows[kept], groups[kept].tolist()
+
+
+def _views(
+    comparison: Comparison, scored: Mapping[str, Scored], rows: Rows, out: Path
+) -> dict[str, Tensor]:
+    features, split, hardware = comparison.features, comparison.split, comparison.hardware
+    views = {"Raw features": dense(features.raw(split).inputs.batch(rows))}
+    if families := {method.family for method in scored.values()} - {"baseline"}:
+        joined = "frozen" not in families
+        views["Pretrained embeddings"] = _standardised(
+            features.embeddings(split, joined=joined).batch(rows)
+        )
+    if tuned := {name: each for name, each in scored.items() if each.family == "fine-tuned"}:
+        name = verdict.best_of(tuned, comparison.data.task.metric)
+        encoder = model_folder.load(out / tuned[name].model, BUILDERS, hardware).network.encoder
+        assert encoder
+        inputs = features.pretrained(split, joined=True).inputs
+        views[f"Fine-tuned embeddings ({name})"] = _standardised(
+            outputs_of(encoder, inputs, rows, hardware)
+        )
+    return views
+
+
+def _standardised(vectors: Tensor) -> Tensor:
+    """As a head sees them."""
+    scaler = Scaler(vectors.shape[1])
+    scaler.fit(vectors, per_column=True)
+    scaled: Tensor = scaler(vectors)
+    return scaled
+
+
+def _flattened(vectors: Tensor) -> list[tuple[float, float]]:
+    from sklearn.manifold import TSNE
+
+    centred = vectors.cpu() - vectors.cpu().mean(0)
+    squares = (centred.square().sum(1)[:, None] - centred @ centred.T).numpy()
+    distances = np.sqrt(np.maximum(squares + squares.T, 0))
+    settings = {"perplexity": min(20, len(vectors) / 4), "max_iter": 400, "random_state": 0}
+    places = TSNE(metric="precomputed", init="random", method="exact", **settings)
+    return [(round(x, 2), round(y, 2)) for x, y in places.fit_transform(distances).tolist()]

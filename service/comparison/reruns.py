@@ -1,0 +1,77 @@
+"""The comparison again, on other splits, with other seeds, or with fewer rows."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from topwork.finetune.data.labelled import Labelled
+from topwork.finetune.events import notice, without_notices
+from topwork.finetune.recipe import Recipe
+from topwork.service.comparison.intervals import Graded, paired_interval
+from topwork.service.comparison.results import LearningCurve, Repeats
+from topwork.service.comparison.runner import Comparison
+
+SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
+FEWEST_ROWS = 10
+
+
+def repeats(first: Comparison) -> dict[str, Repeats]:
+    """Each repeat changes the split alone, and then the training seed alone."""
+    data, recipe = first.data, first.recipe
+    splits, seeds = [first.graded], [first.graded]
+    for number in range(1, recipe.repeats):
+        reseeded = recipe.model_copy(update={"seed": (recipe.seed + number) % 2**32})
+        with without_notices():
+            other = data.resplit(reseeded)
+        if not np.array_equal(other.split.train, data.split.train):
+            splits.append(_rerun(first, other, recipe, f"split {number + 1}"))
+        seeds.append(_rerun(first, data, reseeded, f"seed {number + 1}"))
+    if len(splits) < len(seeds):
+        notice("The split is given, or is by time, so only the training was repeated.")
+    return {
+        name: Repeats(
+            splits=[each[name].score() for each in splits if name in each],
+            seeds=[each[name].score() for each in seeds if name in each],
+        )
+        for name in (first.graded if recipe.repeats > 1 else ())
+    }
+
+
+def learning_curve(whole: Comparison, best: str) -> LearningCurve | None:
+    """Each share of the training rows holds the smaller ones. Validation and test stay the same."""
+    if not whole.recipe.learning_curve:
+        return None
+    data, train = whole.data, whole.data.split.train
+    turns = _turns(data.task.strata(data.examples.fact("label")[train]), whole.recipe.seed)
+    found: dict[int, dict[str, Graded]] = {}
+    for share in SHARES:
+        if FEWEST_ROWS <= len(rows := train[turns < share]) < len(train) and len(rows) not in found:
+            fewer = replace(data, split=data.split._replace(train=rows))
+            found[len(rows)] = _rerun(whole, fewer, whole.recipe, f"{len(rows):,} rows")
+    half = next(reversed(found.values()), {}).get(best)
+    found[len(train)] = whole.graded
+    return LearningCurve(
+        rows=list(found),
+        scores={
+            name: [each[name].score() if name in each else None for each in found.values()]
+            for name in whole.graded
+        },
+        last_gain=half and paired_interval(whole.graded[best], half),
+    )
+
+
+def _turns(strata: np.ndarray, seed: int) -> np.ndarray:
+    """Each row's place in a shuffle of its stratum, from 0 to under 1. Every stratum has a 0."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
+    counts, turns = np.bincount(strata), np.empty(len(strata))
+    turns[order] = np.arange(len(strata)) - (counts.cumsum() - counts)[strata[order]]
+    return np.asarray(turns / counts[strata])
+
+
+def _rerun(first: Comparison, data: Labelled, recipe: Recipe, name: str) -> dict[str, Graded]:
+    again = Comparison(data, recipe, first.hardware)
+    with tempfile.TemporaryDirectory() as scratch, without_notices():
+        again.run(Path(scratch), f"{name}, ")
+    return again.graded

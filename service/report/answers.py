@@ -1,0 +1,65 @@
+"""The four questions at the top of a report."""
+
+from topwork.finetune import metrics
+from topwork.service.comparison import verdict
+from topwork.service.comparison.results import Results
+from topwork.service.report.document import Answer
+from topwork.service.report.wording import amount, figure, unit
+
+ABOUT_TRUST = ("no signal", "overlap", "shift", "small test")
+MOST_STEPS = 3
+
+
+def answers(results: Results) -> list[Answer]:
+    return [_which(results), _worth(results), _trust(results), _next(results)]
+
+
+def _which(results: Results) -> Answer:
+    score = figure(results.metric, results.scored[results.best].test[results.metric].value)
+    headline = f"{results.best}, with {score} {metrics.title(results.metric)}"
+    sentences = [*verdict.on_the_best(results), *verdict.on_the_rival(results.against)]
+    return Answer("Which model should we use?", headline, sentences)
+
+
+def _worth(results: Results) -> Answer:
+    sentences = verdict.on_transfer(results)
+    if not (gain := results.differences.get("fine-tuning")):
+        headline = "It was not tested"
+        reasons = (m.error for n, m in results.failed.items() if m.skipped and n in ("top", "full"))
+        reason = next(reasons, "that takes both a frozen and a fine-tuned method")
+        sentences = [f"{reason.capitalize()}.", *sentences]
+    elif gain.low > 0 or gain.high < 0:
+        size = f"{amount(results.metric, abs(gain.value))} {unit(results.metric)}"
+        headline = f"Yes, it gained {size}" if gain.low > 0 else f"No, it lost {size}"
+    else:
+        headline = "The test cannot tell"
+    return Answer("Was fine-tuning worth it?", headline, sentences)
+
+
+def _trust(results: Results) -> Answer:
+    metric, score = results.metric, results.scored[results.best].test[results.metric]
+    doubts = [finding.evidence for finding in results.findings if finding.kind in ABOUT_TRUST]
+    reach = (
+        f"{amount(metric, max(score.high - score.value, score.value - score.low))} {unit(metric)}"
+    )
+    clean = "The test rows chose nothing, and no overlap with the training rows or shift was found."
+    return Answer(
+        "Can the score be trusted?",
+        "With care" if doubts else f"Yes, to within about {reach}",
+        [*(doubts or [clean]), *verdict.on_repeats(results)],
+    )
+
+
+def _next(results: Results) -> Answer:
+    steps = [
+        finding.next_step if finding.kind in ABOUT_TRUST else str(finding)
+        for finding in results.findings[:MOST_STEPS]
+    ]
+    if len(results.findings) > MOST_STEPS:
+        steps.append(f"{len(results.findings) - MOST_STEPS} more are under Findings and notices.")
+    using = f"Read its mistakes below, then label new rows with topwork predict and {results.best}."
+    return Answer(
+        "What should we do next?",
+        "Look into the findings" if steps else "Put the model to work",
+        [*(steps or [using]), *verdict.on_more_rows(results)],
+    )

@@ -1,0 +1,142 @@
+"""How the best model does on each class, and how far its confidence can be believed."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from topwork.service.comparison.class_scores import Label, as_set, class_scores
+from topwork.service.comparison.results import Target
+from topwork.service.report.document import Axis, Block, Chart, Series, Table
+
+MOST_IN_A_MATRIX, MOST_PAIRS, MOST_CURVES = 12, 15, 4
+MOST_CLASSES_LISTED = 1_000
+BINS = 15
+THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+LEAST_CHANCE_JUDGED = 0.05
+"""Most labels of a set are all but ruled out, and would make any model look calibrated."""
+PRECISION, RECALL = Axis("Precision", is_share=True), Axis("Recall", is_share=True)
+
+
+def scores(table: pa.Table, task: Target) -> Iterator[Block]:
+    labels, predictions = table["label"].to_pylist(), table["prediction"].to_pylist()
+    found = class_scores(labels, predictions, table["weight"].to_pylist())
+    worst = sorted(found, key=lambda name: found[name].f1)
+    if not worst:
+        return
+    if len(found) > MOST_CURVES:
+        dots = [(each.recall, each.precision) for each in found.values()]
+        yield Chart("Each class", [Series("", dots, "dots")], RECALL, PRECISION)
+    traced = [
+        n for n in ([task.positive] if task.positive else worst) if n in found and n in task.classes
+    ]
+    curves = [
+        Series(name, _precision_by_recall(table, name, labels), "line")
+        for name in traced[:MOST_CURVES]
+    ]
+    if curves:
+        note = "The weakest classes." * (len(traced) > MOST_CURVES)
+        yield Chart("Precision against recall", curves, RECALL, PRECISION, note)
+    yield _confusions(labels, predictions, sorted({*task.classes, *found}, key=_order_of(task)))
+    yield Table(
+        "Scores by class, weakest first",
+        ["Class", "F1", "Precision", "Recall", "Test rows"],
+        [
+            [name, f"{s.f1:.1%}", f"{s.precision:.1%}", f"{s.recall:.1%}", f"{s.rows:,}"]
+            for name in worst[:MOST_CLASSES_LISTED]
+            for s in [found[name]]
+        ],
+    )
+
+
+def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
+    labels, sure = table["label"].to_pylist(), table["confidence"].to_numpy()
+    pairs = zip(labels, table["prediction"].to_pylist(), strict=True)
+    is_right = np.array([as_set(label) == as_set(prediction) for label, prediction in pairs])
+    stated, happened = sure, is_right
+    if pa.types.is_list(table["label"].type):
+        stated = np.concatenate([table[f"p_{name}"] for name in task.classes])
+        happened = np.concatenate([[name in each for each in labels] for name in task.classes])
+        judged = stated >= min(LEAST_CHANCE_JUDGED, stated.max())
+        stated, happened = stated[judged], happened[judged]
+    points, error = reliability(stated, happened)
+    lowest = min(map(min, points))
+    yield Chart(
+        "Reliability",
+        [Series("", points), Series("perfectly calibrated", [(lowest, lowest), (1, 1)], "guide")],
+        Axis("Stated probability", is_share=True),
+        Axis("Share that was right", is_share=True),
+        f"On average the two differ by {error:.3f}: the expected calibration error, over "
+        f"{len(points)} bins of equal count. Few rows inflate it.",
+    )
+    floors = np.unique(np.quantile(sure, np.linspace(0, 0.95, 40), method="lower"))
+    trade = [((sure >= floor).mean(), is_right[sure >= floor].mean()) for floor in floors]
+    answered, right = (
+        Axis("Rows answered, surest first", is_share=True),
+        Axis("Right", is_share=True),
+    )
+    yield Chart("Answering only when sure", [Series("", trade, "line")], answered, right)
+    yield Table(
+        "Rows above each threshold",
+        ["Confidence at least", "Rows answered", "Share of rows", "Right"],
+        [
+            [
+                f"{floor:.0%}",
+                f"{kept.sum():,}",
+                f"{kept.mean():.1%}",
+                f"{is_right[kept].mean():.1%}",
+            ]
+            for floor in THRESHOLDS
+            if (kept := sure >= floor).any()
+        ],
+    )
+
+
+def reliability(
+    stated: np.ndarray, happened: np.ndarray
+) -> tuple[list[tuple[float, float]], float]:
+    """Each bin's mean probability and frequency, and the expected calibration error."""
+    shuffled = np.random.default_rng(0).permutation(
+        len(stated)
+    )  # Ties must not fall by file order.
+    order = shuffled[np.argsort(stated[shuffled], kind="stable")]
+    bins = np.array_split(order, np.clip(len(order) // 10, 1, BINS))
+    points = [(float(stated[rows].mean()), float(happened[rows].mean())) for rows in bins]
+    return points, float(np.average([abs(a - b) for a, b in points], weights=list(map(len, bins))))
+
+
+def _order_of(task: Target) -> Callable[[str], int]:
+    places = {name: place for place, name in enumerate(task.classes)}
+    return lambda name: places.get(name, len(places))
+
+
+def _precision_by_recall(
+    table: pa.Table, name: str, labels: Sequence[Label]
+) -> list[tuple[float, float]]:
+    from sklearn.metrics import precision_recall_curve
+
+    is_true = [name in as_set(label) for label in labels]
+    chances, weights = table[f"p_{name}"].to_numpy(), table["weight"].to_numpy()
+    precision, recall, _ = precision_recall_curve(
+        is_true, chances, sample_weight=weights, drop_intermediate=True
+    )
+    return list(zip(recall, precision, strict=True))[:: len(recall) // 200 + 1]
+
+
+def _confusions(labels: Sequence[Label], predictions: Sequence[Label], classes: list[str]) -> Table:
+    rows = [(as_set(a), as_set(b)) for a, b in zip(labels, predictions, strict=True)]
+    if len(classes) <= MOST_IN_A_MATRIX and isinstance(labels[0], str):
+        cells = Counter(zip(labels, predictions, strict=True))
+        counts = np.array([[cells[true, said] for said in classes] for true in classes])
+        return Table(
+            "Confusion matrix",
+            ["True ↓, predicted →", *classes],
+            [[name, *(f"{n:,}" for n in row)] for name, row in zip(classes, counts, strict=True)],
+            shades=(counts / counts.sum(1, keepdims=True).clip(min=1)).tolist(),
+        )
+    pairs = Counter(
+        (a, b) for true, said in rows for a in sorted(true - said) for b in sorted(said - true)
+    )
+    listed = [[true, said, f"{count:,}"] for (true, said), count in pairs.most_common(MOST_PAIRS)]
+    return Table("Most confused pairs", ["True", "Predicted", "Rows"], listed, words=2)

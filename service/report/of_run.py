@@ -1,0 +1,145 @@
+"""One run's report, from its folder alone."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from topwork.finetune.errors import counted, listed
+from topwork.finetune.recipe import Recipe
+from topwork.service.comparison import folder
+from topwork.service.comparison.results import Glimpses, Mistake, Results
+from topwork.service.report import of_classes, of_methods, of_quantities
+from topwork.service.report.answers import answers
+from topwork.service.report.document import (
+    Block,
+    Card,
+    Cards,
+    Chart,
+    Code,
+    Document,
+    Section,
+    Series,
+    Table,
+)
+from topwork.service.report.wording import quantity
+
+
+def document(run: Path, results: Results, *, no_examples: bool) -> Document:
+    glimpses = folder.read_glimpses(run)
+    if no_examples or results.recipe["no_examples"]:
+        results, glimpses.mistakes = _without_cells(results), []
+    task, table = results.task, folder.read_predictions(run, results.best)
+    of_target = of_classes if task.classes else of_quantities
+    parts = {
+        "Every method": of_methods.scoreboard(results),
+        "Findings and notices": iter(results.notices),
+        "Classes that got worse": of_methods.against(results),
+        "Slices": of_methods.slices(results),
+        "How much luck moves the score": of_methods.repeats(results),
+        "Would more labels help?": of_methods.learning_curve(results),
+        f"Where {results.best} goes wrong": of_target.scores(table, task),
+        "Confidence": of_target.confidence(table, task),
+        "The most confident mistakes": _mistakes(glimpses),
+        "Maps of the rows": _maps(glimpses),
+        "Training curves and searches": of_methods.training(results),
+        "All scores": of_methods.all_scores(results),
+        "How to reproduce this run": _reproduction(results),
+    }
+    sections = [
+        Section(title, list(each), title == "Every method") for title, each in parts.items()
+    ]
+    return Document(Path(results.data.name).name, subtitle(results), answers(results), sections)
+
+
+def subtitle(results: Results) -> str:
+    rows, task = results.rows, results.task
+    classes = f" ({counted(len(task.classes), 'class')})" if task.classes else ""
+    return (
+        f"Predicting {listed(task.labels)}{classes}, from {rows.train:,} training, "
+        f"{rows.validation:,} validation and {rows.test:,} test rows."
+    )
+
+
+def command(results: Results) -> str:
+    words = ["topwork", "compare", results.data.name]
+    for part, name in results.data.held_out.items():
+        words += [f"--{part}", name]
+    words += ["--against", results.against.model] if results.against else []
+    options = Recipe.from_options(results.recipe).model_dump(exclude_defaults=True)
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if name in ("methods", "mlp_widths"):
+            value = ",".join(map(str, value))
+        for each in value if isinstance(value, tuple) else [value]:
+            is_like_a_flag = str(each).startswith("-")
+            words += (
+                [flag]
+                if each is True
+                else [f"{flag}={each}"]
+                if is_like_a_flag
+                else [flag, str(each)]
+            )
+    return shlex.join(words)
+
+
+def _reproduction(results: Results) -> Iterator[Block]:
+    yield Code(command(results))
+    facts = {
+        "Seed": str(results.seed),
+        "Backbone": results.backbone or "none",
+        "Hardware": f"{results.device}, {results.precision}",
+        "Versions": ", ".join(map(" ".join, results.versions.items())),
+        "Data fingerprint": results.data.fingerprint[:16],
+    }
+    yield Table("", ["Setting", "Value"], list(facts.items()), words=2)
+    yield Table("", ["Column", "Role"], list(results.data.columns.items())[:200], words=2)
+
+
+def _mistakes(glimpses: Glimpses) -> Iterator[Block]:
+    if glimpses.mistakes:
+        yield "Test rows that the best model got plainly wrong. Some may be mislabelled."
+        yield Cards(list(map(_card, glimpses.mistakes)))
+
+
+def _card(mistake: Mistake) -> Card:
+    def shown(value: object) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(shown, value)) or "(none)"
+        return quantity(value) if isinstance(value, float) else str(value)
+
+    sure = "" if mistake.confidence is None else f" ({mistake.confidence:.1%})"
+    lines = [
+        *mistake.cells.items(),
+        ("Labelled", shown(mistake.label)),
+        ("Predicted", shown(mistake.prediction) + sure),
+    ]
+    return Card(mistake.place, lines, mistake.thumbnail)
+
+
+def _maps(glimpses: Glimpses) -> Iterator[Block]:
+    if glimpses.maps:
+        yield (
+            "Validation rows of the commonest groups, laid out by t-SNE so that like rows lie "
+            "close. The cleaner the islands, the easier the task. Long distances mean nothing."
+        )
+    for title, places in glimpses.maps.items():
+        rows = list(zip(glimpses.groups, places, strict=True))
+        names = sorted(set(glimpses.groups))
+        yield Chart(
+            title, [Series(n, [p for group, p in rows if group == n], "dots") for n in names]
+        )
+
+
+def _without_cells(results: Results) -> Results:
+    """Notices quote cells. Of what they quote, only the names of columns and classes may stay."""
+    names = sorted({*results.data.columns, *results.task.classes}, key=len, reverse=True)
+    quotation = re.compile(f'"({"|".join(map(re.escape, names))})"|"(?s:.*?)"(?=[\\s.,;:)]|$)')
+
+    def blanked(text: str) -> str:
+        return quotation.sub(lambda match: match[0] if match[1] else '"…"', text)
+
+    findings = [f.model_copy(update={"evidence": blanked(f.evidence)}) for f in results.findings]
+    return results.model_copy(
+        update={"findings": findings, "notices": list(map(blanked, results.notices))}
+    )

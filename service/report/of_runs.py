@@ -1,0 +1,68 @@
+"""Several runs side by side."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from pathlib import Path
+
+from topwork.finetune import metrics
+from topwork.service.comparison.results import Results
+from topwork.service.comparison.rivals import between_runs
+from topwork.service.report.document import Answer, Code, Document, Section, Table
+from topwork.service.report.of_run import command, subtitle
+from topwork.service.report.wording import amount, duration, figure, size, span, unit
+
+
+def document(runs: Mapping[Path, Results]) -> Document:
+    pairs, sentences = [], []
+    for first, second in combinations(runs, 2):
+        if not (found := between_runs((second, runs[second]), (first, runs[first]))):
+            sentences.append(f"{first} and {second} share no test rows, so they cannot be paired.")
+            continue
+        gain, metric, rows = found
+        ahead = second if gain.low > 0 else first if gain.high < 0 else None
+        low, value, high = (amount(metric, each) for each in (gain.low, gain.value, gain.high))
+        row = [f"{second} over {first}", f"{value} {unit(metric)}", f"{low} to {high}", f"{rows:,}"]
+        pairs.append(row)
+        finding = f"{ahead} is better" if ahead else "The test cannot tell which is better"
+        sentences.append(
+            f"{finding}: {second} "
+            f"gains {value} {unit(metric)} over {first} (95% interval {low} to {high})."
+        )
+    header = ["Best model of", "Gain", "95% interval", "Shared test rows"]
+    headline = "Paired on the test rows that they share" if pairs else "They cannot be paired"
+    return Document(
+        f"{len(runs)} runs side by side",
+        "Each run's best model was chosen on its own validation rows.",
+        [Answer("Which run is better?", headline, sentences)],
+        [
+            Section(
+                "Best models", [_best_models(runs), *[Table("", header, pairs)] * bool(pairs)], True
+            ),
+            Section("Every method", [_every_method(runs)], True),
+            Section(
+                "How to reproduce these runs",
+                [b for run, r in runs.items() for b in (f"{run}: {subtitle(r)}", Code(command(r)))],
+            ),
+        ],
+    )
+
+
+def _best_models(runs: Mapping[Path, Results]) -> Table:
+    rows = []
+    for run, results in runs.items():
+        metric, best = results.metric, results.scored[results.best]
+        score = f"{figure(metric, best.test[metric].value)} {metrics.title(metric)}"
+        costs = duration(best.fit_seconds), size(best.size_bytes), f"{results.rows.test:,}"
+        rows.append([str(run), results.best, score, span(metric, best.test[metric]), *costs])
+    header = ["Run", "Method", "Test score", "95% interval", "Training", "Size", "Test rows"]
+    return Table("", header, rows, words=2)
+
+
+def _every_method(runs: Mapping[Path, Results]) -> Table:
+    def cell(results: Results, name: str) -> str:
+        method, metric = results.scored.get(name), results.metric
+        return figure(metric, method.test[metric].value) if method else ""
+
+    names = dict.fromkeys(name for results in runs.values() for name in results.scored)
+    rows = [[name, *(cell(results, name) for results in runs.values())] for name in names]
+    return Table("", ["Method", *map(str, runs)], rows)

@@ -1,0 +1,50 @@
+"""Reports as files."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from topwork.finetune.errors import InputError
+from topwork.service.comparison import folder
+from topwork.service.comparison.results import Results
+from topwork.service.report import markup, model_card, of_run, of_runs
+from topwork.service.report.document import Document
+
+FORMS: dict[str, Callable[[Document], str]] = {".html": markup.as_html, ".md": markup.as_markdown}
+
+
+def finish(run: Path, results: Results) -> None:
+    """Write a new run's reports and model cards, and last of all results.json."""
+    for name, method in results.scored.items():
+        _write(model_card.document(results, name), run / method.model / "README.md")
+    document = of_run.document(run, results, no_examples=False)
+    for name in folder.REPORTS:
+        _write(document, run / name)
+    (run / folder.RESULTS).write_text(results.model_dump_json(indent=2), encoding="utf-8")
+
+
+def report(runs: Sequence[Path], out: Path | None, *, no_examples: bool, overwrite: bool) -> Path:
+    """One run's report goes into its folder, unless `out` is given."""
+    results = {run: folder.read_results(run) for run in runs}
+    if not results:
+        raise InputError("Name a run folder, or several to set side by side.")
+    if len(results) == 1 and out is None:
+        paths = [runs[0] / name for name in folder.REPORTS]
+    else:
+        paths = [out := out or Path("comparison.html")]
+        if out.suffix.lower() not in FORMS:
+            raise InputError(f"--out {out} must end in .html or .md.")
+        if out.exists() and not overwrite:
+            raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace it.")
+    if len(results) == 1:
+        document = of_run.document(runs[0], results[runs[0]], no_examples=no_examples)
+    else:
+        document = of_runs.document(results)
+    for path in paths:
+        _write(document, path)
+    return paths[0]
+
+
+def _write(document: Document, path: Path) -> None:
+    text = FORMS[path.suffix.lower()](document)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
