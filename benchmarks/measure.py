@@ -33,6 +33,7 @@ class Measurement:
     """The whole process, start-up included."""
     peak_gib: float
     accuracy: float
+    """Or the run's own metric, where that is another."""
     rows_per_second: float | None = None
     """Over all that training needs: for Topwork, the embedding pass and the probe too."""
     rows_in_epochs: float | None = None
@@ -54,14 +55,14 @@ def peer(
 def topwork(arguments: Sequence[str | Path], out: Path, *, hide_bf16: bool = False) -> Measurement:
     seconds, peak, _ = _run(["-m", "topwork", *arguments, "--out", out], hide_bf16)
     results = results_in(out)
-    if failed := set(results.methods) - set(results.scored):
-        raise SystemExit(f"Methods failed: {[results.methods[name] for name in failed]}")
+    if failed := [each.error for each in results.failed.values() if not each.skipped]:
+        raise SystemExit(f"Methods failed: {failed}")
     best, speeds = results.scored[results.best], []
     if best.history and len(results.methods) == 1:
         epochs = best.history["epochs"]
         rows = results.rows.train * epochs[-1]["number"]
         speeds = [rows / best.fit_seconds, rows / sum(epoch["seconds"] for epoch in epochs)]
-    return Measurement(results.best, seconds, peak, best.test["accuracy"].value, *speeds)
+    return Measurement(results.best, seconds, peak, best.test[results.metric].value, *speeds)
 
 
 def results_in(run: Path) -> Results:
