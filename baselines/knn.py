@@ -87,7 +87,7 @@ class Neighbours(Head):
         means = weights.new_zeros(len(weights), self.task.width)
         for weight, place in zip(weights.T, places.T, strict=True):
             means += weight[:, None] * self.task.as_vectors(self.targets[place])
-        return self.task.outputs_for(means)
+        return self.task.outputs_near(means)
 
 
 def build(task: Task, settings: Settings) -> Head:

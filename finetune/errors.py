@@ -28,6 +28,16 @@ def quoted(items: Iterable[object], most: int = 8) -> str:
     return listed((f'"{item}"' for item in items), most)
 
 
+def cited(cell: object) -> str:
+    """The start of a user's cell. It holds no double quote, so a report can find it to blank it."""
+    return '"{}"'.format(str(cell)[:40].replace('"', "'"))
+
+
+def roughly(value: float) -> str:
+    """To three digits, which gives no one row's value away."""
+    return f"{float(f'{value:.3g}'):,.12g}"
+
+
 def counted(number: int, noun: str) -> str:
     plural = "" if number == 1 else "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{plural}"

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.errors import InputError, listed, quoted, suggestion
+from topwork.finetune.errors import InputError, cited, listed, quoted, suggestion
 from topwork.finetune.recipe import DateOrder, Decimal
 
 Kind = Literal["text", "image", "number", "category", "date"]
@@ -170,7 +170,7 @@ class Examples:
     def cite(self, column: str, row: int) -> str:
         """Name a cell for a message."""
         value = self.table[column][int(row)].as_py()
-        shown = "empty" if value in (None, "") else f'"{str(value)[:40]}"'
+        shown = "empty" if value in (None, "") else cited(value)
         return f'"{column}" is {shown} in {self.name} ({self.where([row])})'
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
 
+from topwork.finetune.data import numbers
 from topwork.finetune.data.cells import (
     Parsed,
     is_string,
@@ -38,6 +39,7 @@ CLOCK = re.compile(
     re.I,
 )
 LONGEST = 50
+SPREADSHEET_EPOCH = 25_569
 EPOCH = datetime(1970, 1, 1)
 
 
@@ -57,7 +59,13 @@ def read(examples: Examples, name: str, notation: Notation) -> Parsed:
                 "month is first. Write dates as 2024-12-31, or train with --date-order day-first "
                 "or --date-order month-first."
             )
-    return parse(column, order)
+    seconds, is_unreadable = parse(column, order)
+    if is_unreadable.any():  # A spreadsheet that loses a date's format shows its count of days.
+        days = numbers.parse(column).values
+        is_count = is_unreadable & (days >= 20_000) & (days < 80_000)
+        seconds = np.where(is_count, (days - SPREADSHEET_EPOCH) * 86_400, seconds)
+        is_unreadable &= ~is_count
+    return Parsed(seconds, is_unreadable)
 
 
 def parse(column: pa.ChunkedArray, order: DateOrder | None = None) -> Parsed:

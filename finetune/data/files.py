@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import charset_normalizer
 
-from topwork.finetune.errors import InputError
+from topwork.finetune.errors import InputError, cited
 from topwork.finetune.events import notice
 
 MOST_COLUMNS = 20_000
@@ -48,8 +48,8 @@ def text_of(file: File) -> str:
         )
     if match.encoding == "cp1252":
         words = (word for word in re.split("[\0-,;]", str(match)) if not word.isascii())
-        example = next(words)[:40]
-        notice(f'{file.name} is not valid UTF-8, so it is read as Windows-1252, as in "{example}".')
+        example = cited(next(words))
+        notice(f"{file.name} is not valid UTF-8, so it is read as Windows-1252, as in {example}.")
     return str(match)
 
 

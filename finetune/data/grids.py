@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from topwork.finetune.data import numbers
-from topwork.finetune.errors import counted, listed
+from topwork.finetune.errors import cited, counted, listed
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, folded
 
@@ -101,7 +101,7 @@ def body(header: Record, records: Iterable[Record]) -> Body:
 def examples(name: str, header: Record, title: str, found: Body, unit: str) -> Examples:
     """`unit` is what the format calls a record."""
     if title:
-        notice(f'The header of {name} is {unit} {header.line}, below "{title[:40]}".')
+        notice(f"The header of {name} is {unit} {header.line}, below {cited(title)}.")
     if between := [line for line in found.empty_lines if found.lines and line < found.lines[-1]]:
         notice(
             f"Skipped {counted(len(between), 'empty row')} of {name} ({unit} {listed(between)})."

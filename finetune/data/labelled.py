@@ -16,7 +16,7 @@ from topwork.finetune import tasks
 from topwork.finetune.data import columns, dates, image_paths, leaks, numbers, roles, sources
 from topwork.finetune.data.split import linked, make_split
 from topwork.finetune.data.usable import usable
-from topwork.finetune.errors import InputError, counted, quoted
+from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, Roles, Rows, Split
 from topwork.finetune.recipe import Recipe
@@ -50,6 +50,15 @@ class Labelled:
             pairs = zip(contents[rows], labels.take(rows).to_pylist(), strict=True)
             digest.update("".join(f"{key}\0{label}\0" for key, label in pairs).encode() + b"\1")
         return digest.hexdigest()
+
+    @cached_property
+    def giveaways(self) -> list[str]:
+        """The side columns that alone predict the label suspiciously well."""
+        train = self.split.train
+        sample = self.examples.take(train[:: len(train) // ROWS_CHECKED_FOR_LEAKS + 1])
+        names = self.roles.modalities.get("table", []) if len(self.roles.inputs) > 1 else []
+        targets = self.task.as_vectors(self.task.encode(sample.fact("label"))).numpy()
+        return [name for name in names if leaks.gives_away(sample.table[name], targets)]
 
     def as_given(self, part: Rows) -> Examples:
         """The rows of one part of the split, with all the columns that their source had."""
@@ -89,7 +98,8 @@ def prepare(
     labelled = _cut(keyed, assigned, kind, everything, recipe)
     _report_overlap(keyed, labelled.split)
     labelled.task.review(keyed.fact("label"), labelled.split)
-    _report_leaks(keyed.take(labelled.split.train), assigned, labelled.task)
+    if labelled.giveaways:
+        notice(" ".join(leaks.warning(labelled.giveaways)))
     return labelled
 
 
@@ -169,17 +179,3 @@ def _report_overlap(examples: Examples, split: Split) -> None:
                     f"{counted(len(shared), f'{later} row')} ({examples.where(shared)}), "
                     "which can flatter the scores."
                 )
-
-
-def _report_leaks(training: Examples, assigned: Roles, task: Task) -> None:
-    if "table" not in assigned.modalities or len(assigned.inputs) == 1:
-        return
-    sample = training.take(np.arange(0, len(training), len(training) // ROWS_CHECKED_FOR_LEAKS + 1))
-    targets = task.as_vectors(task.encode(sample.fact("label"))).numpy()
-    if names := [
-        n for n in assigned.modalities["table"] if leaks.gives_away(sample.table[n], targets)
-    ]:
-        notice(
-            f"{quoted(names)} alone predicts the label suspiciously well. If it is only known "
-            "once the label is, --ignore it, or the scores will not hold in use."
-        )

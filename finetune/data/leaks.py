@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from topwork.finetune.data import numbers
 from topwork.finetune.data.cells import tidy_column
+from topwork.finetune.errors import quoted
 
 SUSPICIOUS_SHARE = 0.75
 """Of the label's variance. One honest column seldom explains so much."""
@@ -43,6 +44,14 @@ def gives_away(column: pa.ChunkedArray, targets: np.ndarray) -> bool:
     np.add.at(sums, bins, centred := targets - targets.mean(0))
     guesses = (sums[bins] - centred) / (np.bincount(bins)[bins, None] - 1).clip(min=1)
     return bool(((centred - guesses) ** 2).sum() < (1 - SUSPICIOUS_SHARE) * (centred**2).sum())
+
+
+def warning(names: list[str]) -> tuple[str, str]:
+    """What was found, and what to do."""
+    return (
+        f"{quoted(names)} alone predicts the label suspiciously well.",
+        "If it is only known once the label is, --ignore it, or the scores will not hold in use.",
+    )
 
 
 def _bins(column: pa.ChunkedArray) -> np.ndarray:

@@ -11,7 +11,7 @@ from topwork.finetune.errors import InputError
 from topwork.finetune.examples import Examples, Notation
 from topwork.finetune.recipe import Decimal
 
-SPACES = " '\u2019\u00a0\u202f"
+SPACES = " '\u2019"
 CURRENCY = r"\s*(\p{Sc}|\b(USD|EUR|GBP|CHF)\b)\s*"
 MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
 """The decimal mark, and the mark that then groups the thousands."""
@@ -101,9 +101,9 @@ def _values(cells: pa.Array, decimal: Decimal) -> np.ndarray:
     gap = f"[{grouping}{SPACES}]"
     whole = rf"([1-9]\d{{0,2}}({gap}\d{{2,3}})*{gap}\d{{3}}|\d+)"
     number = rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?\s?%?$"
+    cells = pc.utf8_normalize(cells, "NFKC")  # Full-width digits, and every kind of space.
     cells = pc.replace_substring(pc.replace_substring_regex(cells, CURRENCY, ""), "\u2212", "-")
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # As accountants write a loss.
-    cells = pc.replace_substring_regex(cells, "[\u00a0\u202f]%$", "%")
     cells = pc.if_else(pc.match_substring_regex(cells, number), cells, None)
     plain = pc.replace_substring(pc.replace_substring_regex(cells, f"{gap}|[%\\s]", ""), mark, ".")
     values = plain.cast(pa.float64()).to_numpy(zero_copy_only=False)

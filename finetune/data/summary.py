@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from topwork.finetune.data import images
 from topwork.finetune.data.kinds import UNSPACED
+from topwork.finetune.errors import cited, roughly
 from topwork.finetune.examples import Examples, Kind, Roles
 
 ROWS_SAMPLED, IMAGES_SAMPLED = 2_000, 300
@@ -35,8 +36,10 @@ class Trait(NamedTuple):
 
     def __str__(self) -> str:
         if self.measure:
-            return f'the {self.measure} of "{self.column}" is under {self.value:.6g}'
-        return f'"{self.column}" ' + (f'has "{self.value}"' if self.value else "is empty")
+            return (
+                f'the {self.measure} of "{self.column}" is under about {roughly(float(self.value))}'
+            )
+        return f'"{self.column}" ' + (f"has {cited(self.value)}" if self.value else "is empty")
 
 
 class Observed(NamedTuple):

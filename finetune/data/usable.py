@@ -61,7 +61,10 @@ def usable(
             notice(f"Left out {count} of {source.name} with {fault} ({where}).")
             kept[rows] = False
     examples = replace(source, table=selection.table)
-    side = _joined([selection.table[n] for n in roles.modalities.get("table", [])], len(source))
+    side = _joined(
+        [selection.table[n] for n in sorted(roles.modalities.get("table", []), key=folded)],
+        len(source),
+    )
     examples = _grouped(examples, source, roles).with_facts(
         row=np.arange(len(source)), label=labels, weight=weights, content=contents, side=side
     )

@@ -152,7 +152,7 @@ class Task(ABC):
         """The outputs that predict these averages of `as_vectors`."""
 
     def outputs_near(self, estimates: Tensor) -> Tensor:
-        """The same for least-squares estimates, which can stray beyond any average."""
+        """The same for rough estimates: a few votes, or least squares, which can overshoot."""
         return self.outputs_for(estimates)
 
     @abstractmethod

@@ -21,6 +21,8 @@ from topwork.finetune.tasks.base import Scores, Truth, ratio
 from topwork.finetune.tasks.labelling import Labelling, as_classes, flagrancy
 
 NO_CLASS = -1
+ROUGHNESS = 0.1
+"""Estimates of a probability under about this say little. With it, one temperature calibrates."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Classification(Labelling):
         return (means + 1e-4 / self.width).log()
 
     def outputs_near(self, estimates: Tensor) -> Tensor:
-        return estimates  # Calibration finds their scale.
+        return (estimates.clamp(min=0) + ROUGHNESS).log()
 
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return functional.cross_entropy(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from topwork.finetune.data import numbers
-from topwork.finetune.errors import InputError, counted, quoted
+from topwork.finetune.errors import InputError, counted, quoted, roughly
 from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks.base import Scores, Task, Truth, ratio
@@ -93,7 +93,7 @@ class Regression(Task):
     def headings(self, labels: np.ndarray) -> np.ndarray:
         values = matrix_of(labels)[:, 0]
         ends = np.quantile(values, np.linspace(0, 1, 5))
-        names = [f"quarter {n}: {ends[n - 1]:,.7g} to {ends[n]:,.7g}" for n in range(1, 5)]
+        names = [f"quarter {n}: {roughly(ends[n - 1])} to {roughly(ends[n])}" for n in range(1, 5)]
         return np.array(names, object)[np.searchsorted(ends[1:-1], values)]
 
     @property

@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from topwork.finetune.errors import InputError, first_line, listed
 from topwork.service.comparison.results import FORMAT, Glimpses, Results
@@ -89,7 +90,7 @@ def read_results(folder: Path) -> Results:
     if not (folder / RESULTS).is_file():
         state = "is not a model or a finished run" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {state}. Give a folder that topwork compare or fit wrote.")
-    with _explaining_damage(folder / RESULTS):
+    with explaining_damage(folder / RESULTS):
         saved = json.loads((folder / RESULTS).read_bytes())
         if saved["format"] <= FORMAT:
             return Results.model_validate(saved)
@@ -97,12 +98,12 @@ def read_results(folder: Path) -> Results:
 
 
 def read_predictions(folder: Path, method: str, columns: list[str] | None = None) -> pa.Table:
-    with _explaining_damage(path := folder / PREDICTIONS / f"{Path(method).name}.parquet"):
+    with explaining_damage(path := folder / PREDICTIONS / f"{Path(method).name}.parquet"):
         return pq.ParquetFile(path).read(columns)
 
 
 def read_glimpses(folder: Path) -> Glimpses:
-    with _explaining_damage(folder / GLIMPSES):
+    with explaining_damage(folder / GLIMPSES):
         return Glimpses.model_validate_json((folder / GLIMPSES).read_bytes())
 
 
@@ -111,10 +112,10 @@ def best_model_of(folder: Path) -> Path:
 
 
 @contextmanager
-def _explaining_damage(file: Path) -> Iterator[None]:
+def explaining_damage(file: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(
             f"{file} is missing or damaged ({first_line(error)}). "
             f"The run's models can still be used, from its {MODELS} folder."

@@ -20,6 +20,8 @@ DRAWS, FEWEST_DRAWS = 4_000, 1_000
 MOST_WEIGHTS_DRAWN = 8_000_000
 """Many distinct rows get fewer draws."""
 DRAWS_AT_ONCE = 200
+FEWEST_GROUPS = 5
+"""Fewer cannot show how groups differ, so their rows are drawn singly."""
 
 Outcomes = Sequence[np.ndarray]
 """For each model, its targets and its decisions."""
@@ -103,7 +105,8 @@ def _lots(
 
     A group is one lot. So are all single rows with the same outcome, which is exact and quicker.
     """
-    _, group_of, sizes = np.unique(rows.groups, return_inverse=True, return_counts=True)
+    drawn = rows.groups if len(set(rows.groups)) >= FEWEST_GROUPS else np.arange(len(rows.groups))
+    _, group_of, sizes = np.unique(drawn, return_inverse=True, return_counts=True)
     real, made_up = len(group_of), len(group_of) * len(imagined)
     own_weights = rows.truth.weights.double().numpy()
     weights = np.append(own_weights, np.full(made_up, own_weights.sum() / len(sizes)))

@@ -120,6 +120,7 @@ class Finding(BaseModel):
 class Slice(BaseModel):
     value: str
     rows: int
+    metric: str
     score: Interval
 
 
@@ -140,7 +141,8 @@ class Against(BaseModel):
     old: float
     difference: Interval
     rows: int
-    trained_on: int
+    trained_on: int | None
+    """None if a model cannot know its rows again."""
     worse: list[Worse]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from topwork.finetune import metrics
 from topwork.finetune.data import dates, kinds, numbers
 from topwork.finetune.data.cells import tidy_column
 from topwork.finetune.examples import Examples, Notation, Rows, folded
@@ -13,6 +14,7 @@ from topwork.service.comparison.results import Slice
 
 MOST_VALUES = 30
 MOST_NUMBERS = 12
+PLAIN_METRICS = ("accuracy", "exact_match", "mae")
 EMPTY, OTHERS = "(empty)", "(all others)"
 
 Slices = Mapping[str, Mapping[str, Rows]]
@@ -26,14 +28,21 @@ def of(examples: Examples, columns: Sequence[str], notation: Notation) -> Slices
 
 
 def scores(slices: Slices, graded: Graded) -> dict[str, list[Slice]]:
+    return {column: _scored(values, graded) for column, values in slices.items()}
+
+
+def _scored(values: Mapping[str, Rows], graded: Graded) -> list[Slice]:
+    """F1, AUC and R² mean nothing in a slice that has only one label."""
+    parts = {value: graded.take(rows) for value, rows in values.items()}
     metric = graded.task.metric
-    return {
-        column: [
-            Slice(value=value, rows=len(rows), score=score_intervals(graded.take(rows))[metric])
-            for value, rows in values.items()
-        ]
-        for column, values in slices.items()
-    }
+    if metrics.sign(metric) > 0 and any((p.targets == p.targets[0]).all() for p in parts.values()):
+        metric = next(name for name in PLAIN_METRICS if name in graded.task.METRICS)
+    return [
+        Slice(
+            value=value, rows=len(part.groups), metric=metric, score=score_intervals(part)[metric]
+        )
+        for value, part in parts.items()
+    ]
 
 
 def _rows_by_value(examples: Examples, name: str, notation: Notation) -> dict[str, Rows]:

@@ -15,6 +15,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
 from topwork.service.batch.writers import write_table
 from topwork.service.comparison import folder, glimpses, reruns, slices, verdict
+from topwork.service.comparison.pairing import save_for_pairing
 from topwork.service.comparison.results import (
     Data,
     Failed,
@@ -24,7 +25,7 @@ from topwork.service.comparison.results import (
     Scored,
     Target,
 )
-from topwork.service.comparison.rivals import Rival, save_for_pairing
+from topwork.service.comparison.rivals import Rival
 from topwork.service.comparison.runner import Comparison, Started
 from topwork.service.methods import BUILDERS
 

@@ -101,7 +101,7 @@ def on_repeats(results: Results) -> list[str]:
     moves = [
         f"another {change} by {amount(metric, stdev(scores))} {unit(metric)}"
         for change, scores in changes.items()
-        if len(scores) > 1
+        if len(set(scores)) > 1
     ]
     return [f"Luck moves the score: {', and '.join(moves)} (standard deviations)."] * bool(moves)
 
@@ -121,12 +121,17 @@ def on_the_rival(against: Against | None) -> list[str]:
     if not against:
         return []
     metric, gain = against.metric, against.difference
+    unseen = (
+        "that the old one may have trained on"
+        if against.trained_on is None
+        else "that neither trained on"
+    )
     new, old = figure(metric, against.new), figure(metric, against.old)
     value, low, high = (amount(metric, each) for each in (gain.value, gain.low, gain.high))
     said = [
         f"{DECISIONS[against.decision].format(against.model)}: the new model scores "
         f"{new} {metrics.title(metric)} against {old} "
-        f"on {counted(against.rows, 'row')} that neither trained on, a gain of {value} "
+        f"on {counted(against.rows, 'row')} {unseen}, a gain of {value} "
         f"{unit(metric)} (95% interval {low} to {high})."
     ]
     if worse := [each.label for each in against.worse]:

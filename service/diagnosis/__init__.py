@@ -15,6 +15,7 @@ def diagnose(case: Case, out: Path) -> list[Finding]:
     labels.write_suspects(case, doubts, out)
     return [
         *held_out.no_better_than_constant(case),
+        *held_out.leaks_of(case),
         *held_out.overlap(test, case.graded, *held_out.recurring(case)),
         *held_out.shift(test, case.best),
         *held_out.too_few_rows(case),

@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from topwork.finetune import metrics
 from topwork.finetune.model import Model
 from topwork.finetune.tasks import Task
 from topwork.service.comparison.intervals import Graded
@@ -56,8 +55,15 @@ class Case:
 
     def progress(self, score: float) -> float:
         """How far a score is along the way from a constant's to a perfect one."""
-        floor, perfect = self.constant[2], max(0, metrics.sign(self.best.task.metric))
+        floor, perfect = self.constant[2], self._perfect_score
         return (score - floor) / (perfect - floor) if perfect != floor else 1.0
+
+    @cached_property
+    def _perfect_score(self) -> float:
+        """Not always 1 or 0: no log loss is under the targets' own entropy."""
+        task, rows = self.comparison.data.task, self.comparison.split.train[:5_000]
+        truth = task.truth(self.comparison.seen.take(rows))
+        return task.scores(task.outputs_for(task.as_vectors(truth.targets)), truth)[task.metric]
 
     def shown(self, score: float) -> str:
         return figure(self.best.task.metric, score)

@@ -31,7 +31,8 @@ def diverged_or_stalled(case: Case) -> Iterator[Finding]:
         first, last, losses = curve[0], curve[-1], [epoch.validation_loss for epoch in curve]
         start, end = (case.progress(epoch.validation_score) for epoch in (first, last))
         trained = [epoch.train_loss for epoch in curve if epoch.train_loss is not None]
-        if trained[-1] > (1 + BLOWN_UP) * trained[0] or (start > 0.3 and end < start / 2):
+        has_blown_up = trained[-1] > (1 + BLOWN_UP) * trained[0] and losses[-1] > losses[0]
+        if has_blown_up or (start > 0.3 and end < start / 2):
             yield Finding(
                 kind="diverged",
                 evidence=f"{name} diverged: by epoch {last.number:g} its training loss was "
@@ -58,12 +59,12 @@ def underfitting(case: Case) -> Iterator[Finding]:
             next_step=f"Fit it with --epochs {round(3 * curve[-1].number)}.",
         )
     elif name not in ("constant", "knn") and case.progress(case.training_score) < POOR:
+        remedy = "more --epochs or a larger model" if curve else "a more flexible method"
         yield Finding(
             kind="underfitting",
             evidence=f"{name} underfits: it scores only {case.shown(case.training_score)} on its "
             f"own training rows, where a constant guess gets about {case.shown(case.constant[2])}.",
-            next_step="Try more --epochs, less --l2 or a larger --backbone. If nothing helps, the "
-            "inputs do not settle the label.",
+            next_step=f"Try {remedy}. If nothing helps, the inputs do not settle the label.",
         )
 
 

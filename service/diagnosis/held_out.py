@@ -6,12 +6,13 @@ import numpy as np
 
 from topwork.baselines.knn import Neighbours
 from topwork.finetune import metrics
+from topwork.finetune.data import leaks
 from topwork.finetune.encoding.rows import spread_of
 from topwork.finetune.errors import counted, quoted
 from topwork.finetune.examples import Examples
 from topwork.finetune.model import Model
 from topwork.service.comparison.class_scores import as_set
-from topwork.service.comparison.intervals import Graded, paired_interval
+from topwork.service.comparison.intervals import FEWEST_GROUPS, Graded, paired_interval
 from topwork.service.comparison.results import Finding
 from topwork.service.diagnosis.case import Case
 from topwork.service.report.wording import figure
@@ -71,6 +72,21 @@ def overlap(
     yield Finding(kind="overlap", evidence=evidence, next_step=step)
 
 
+def leaks_of(case: Case) -> Iterator[Finding]:
+    comparison = case.comparison
+    if names := comparison.data.giveaways:
+        evidence, step = leaks.warning(names)
+        yield Finding(kind="leak", evidence=evidence, next_step=step)
+    for bond in "group", "path_group":
+        known = set(comparison.seen.fact(bond)) - {""}
+        if count := sum(group in known for group in comparison.test.fact(bond)):
+            yield Finding(
+                kind="leak",
+                evidence=f"Training saw the groups of {counted(count, 'test row')}.",
+                next_step="Test on other groups, or leave out --test and let them be held out.",
+            )
+
+
 def shift(examples: Examples, model: Model) -> Iterator[Finding]:
     if shifts := model.summary.shifts(examples, model.roles):
         changes = (
@@ -86,12 +102,13 @@ def shift(examples: Examples, model: Model) -> Iterator[Finding]:
 def no_better_than_constant(case: Case) -> Iterator[Finding]:
     task, output, _ = case.constant
     constant = case.comparison.grade(task, output.expand(len(case.comparison.test), -1))
-    if list(case.methods) != ["constant"] and paired_interval(case.graded, constant).low <= 0:
+    if paired_interval(case.graded, constant).low <= 0:
+        own = f", against {case.shown(case.graded.score())} for {case.best.method}"
+        own *= case.best.method != "constant"
         yield Finding(
             kind="no signal",
-            evidence=f"No method is shown to beat a constant guess: {case.best.method} scores "
-            f"{case.shown(case.graded.score())} on the test rows, and the guess "
-            f"{case.shown(constant.score())}.",
+            evidence=f"No method is shown to beat a constant guess, which scores "
+            f"{case.shown(constant.score())} on the test rows{own}.",
             next_step="Check that the inputs bear on the label and that the rows were not "
             "shuffled apart, or add rows.",
         )
@@ -102,10 +119,14 @@ def too_few_rows(case: Case) -> Iterator[Finding]:
     if (groups := len(set(case.graded.groups))) < FEWEST_TEST_ROWS:
         score = case.scored[case.best.method].test[task.metric]
         rows = counted(groups, "row" if groups == len(test) else "group")
+        reach = (
+            f"the score could be anywhere from {case.shown(score.low)} to {case.shown(score.high)}"
+        )
+        if groups < FEWEST_GROUPS:
+            reach = "its intervals say nothing of other ones"
         yield Finding(
             kind="small test",
-            evidence=f"The test has only {rows}, so the score could be anywhere from "
-            f"{case.shown(score.low)} to {case.shown(score.high)}.",
+            evidence=f"The test has only {rows}, so {reach}.",
             next_step="Label more rows, or see how far it moves with --repeats 5.",
         )
     names = (

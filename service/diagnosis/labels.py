@@ -25,7 +25,8 @@ from topwork.service.diagnosis.case import Case
 FOLDS = 3
 MOST_ROWS, MOST_SUSPECTS = 50_000, 5_000
 FEWEST_OF_A_STRATUM = 5
-FEWEST_FLAGRANT, LEAST_FLAGRANT_SHARE = 3, 0.005
+FEWEST_FLAGRANT, LEAST_FLAGRANT_SHARE = 3, 0.02
+"""A calibrated model is firmly wrong about one correct label in a hundred."""
 FEWEST_ROWS, OUTLYING_SHARE, DRIVING_SHARE = 30, 0.01, 0.4
 
 

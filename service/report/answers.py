@@ -6,7 +6,7 @@ from topwork.service.comparison.results import Results
 from topwork.service.report.document import Answer
 from topwork.service.report.wording import amount, figure, unit
 
-ABOUT_TRUST = ("no signal", "overlap", "shift", "small test")
+ABOUT_TRUST = ("no signal", "leak", "overlap", "shift", "small test")
 MOST_STEPS = 3
 
 
@@ -17,7 +17,9 @@ def answers(results: Results) -> list[Answer]:
 def _which(results: Results) -> Answer:
     score = figure(results.metric, results.scored[results.best].test[results.metric].value)
     headline = f"{results.best}, with {score} {metrics.title(results.metric)}"
-    sentences = [*verdict.on_the_best(results), *verdict.on_the_rival(results.against)]
+    if results.against and results.against.decision != "replace":
+        headline = verdict.DECISIONS[results.against.decision].format("the old model")
+    sentences = [*verdict.on_the_rival(results.against), *verdict.on_the_best(results)]
     return Answer("Which model should we use?", headline, sentences)
 
 
@@ -25,9 +27,8 @@ def _worth(results: Results) -> Answer:
     sentences = verdict.on_transfer(results)
     if not (gain := results.differences.get("fine-tuning")):
         headline = "It was not tested"
-        reasons = (m.error for n, m in results.failed.items() if m.skipped and n in ("top", "full"))
-        reason = next(reasons, "that takes both a frozen and a fine-tuned method")
-        sentences = [f"{reason.capitalize()}.", *sentences]
+        needs = "That takes text or images, and both a frozen and a fine-tuned method."
+        sentences = [needs, *sentences]
     elif gain.low > 0 or gain.high < 0:
         size = f"{amount(results.metric, abs(gain.value))} {unit(results.metric)}"
         headline = f"Yes, it gained {size}" if gain.low > 0 else f"No, it lost {size}"
@@ -42,7 +43,7 @@ def _trust(results: Results) -> Answer:
     reach = (
         f"{amount(metric, max(score.high - score.value, score.value - score.low))} {unit(metric)}"
     )
-    clean = "The test rows chose nothing, and no overlap with the training rows or shift was found."
+    clean = "The test rows chose nothing, and the checks for leaks and shift found none."
     return Answer(
         "Can the score be trusted?",
         "With care" if doubts else f"Yes, to within about {reach}",
@@ -57,9 +58,11 @@ def _next(results: Results) -> Answer:
     ]
     if len(results.findings) > MOST_STEPS:
         steps.append(f"{len(results.findings) - MOST_STEPS} more are under Findings and notices.")
-    using = f"Read its mistakes below, then label new rows with topwork predict and {results.best}."
+    headline, using = "Put the model to work", "Label new rows with topwork predict."
+    if results.against and results.against.decision != "replace":
+        headline, using = "Stay with the old model", "Try again with more rows, or other methods."
     return Answer(
         "What should we do next?",
-        "Look into the findings" if steps else "Put the model to work",
+        "Look into the findings" if steps else headline,
         [*(steps or [using]), *verdict.on_more_rows(results)],
     )

@@ -1,7 +1,7 @@
 """How the best model does on each class, and how far its confidence can be believed."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +38,9 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
     if curves:
         note = "The weakest classes." * (len(traced) > MOST_CURVES)
         yield Chart("Precision against recall", curves, RECALL, PRECISION, note)
-    yield _confusions(labels, predictions, sorted({*task.classes, *found}, key=_order_of(task)))
+    classes = list(dict.fromkeys([*task.classes, *found]))
+    if (confusions := _confusions(labels, predictions, classes)).rows:
+        yield confusions
     yield Table(
         "Scores by class, weakest first",
         ["Class", "F1", "Precision", "Recall", "Test rows"],
@@ -104,11 +106,6 @@ def reliability(
     bins = np.array_split(order, np.clip(len(order) // 10, 1, BINS))
     points = [(float(stated[rows].mean()), float(happened[rows].mean())) for rows in bins]
     return points, float(np.average([abs(a - b) for a, b in points], weights=list(map(len, bins))))
-
-
-def _order_of(task: Target) -> Callable[[str], int]:
-    places = {name: place for place, name in enumerate(task.classes)}
-    return lambda name: places.get(name, len(places))
 
 
 def _precision_by_recall(

@@ -158,8 +158,8 @@ def learning_curve(results: Results) -> Iterator[Block]:
 
 
 def slices(results: Results) -> Iterator[Block]:
-    metric = results.metric
     for column, found in results.slices.items():
+        metric = found[0].metric
         yield Table(
             f"{results.best}, by {column}",
             [column, score_axis(metric).title, "95% interval", "Rows"],

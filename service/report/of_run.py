@@ -57,7 +57,7 @@ def subtitle(results: Results) -> str:
     classes = f" ({counted(len(task.classes), 'class')})" if task.classes else ""
     return (
         f"Predicting {listed(task.labels)}{classes}, from {rows.train:,} training, "
-        f"{rows.validation:,} validation and {rows.test:,} test rows."
+        f"{rows.validation:,} validation and {counted(rows.test, 'test row')}."
     )
 
 
@@ -134,7 +134,7 @@ def _maps(glimpses: Glimpses) -> Iterator[Block]:
 def _without_cells(results: Results) -> Results:
     """Notices quote cells. Of what they quote, only the names of columns and classes may stay."""
     names = sorted({*results.data.columns, *results.task.classes}, key=len, reverse=True)
-    quotation = re.compile(f'"({"|".join(map(re.escape, names))})"|"(?s:.*?)"(?=[\\s.,;:)]|$)')
+    quotation = re.compile(f'"({"|".join(map(re.escape, names))})"|"[^"]*"')
 
     def blanked(text: str) -> str:
         return quotation.sub(lambda match: match[0] if match[1] else '"…"', text)

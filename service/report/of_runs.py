@@ -5,8 +5,8 @@ from itertools import combinations
 from pathlib import Path
 
 from topwork.finetune import metrics
+from topwork.service.comparison import pairing
 from topwork.service.comparison.results import Results
-from topwork.service.comparison.rivals import between_runs
 from topwork.service.report.document import Answer, Code, Document, Section, Table
 from topwork.service.report.of_run import command, subtitle
 from topwork.service.report.wording import amount, duration, figure, size, span, unit
@@ -15,18 +15,20 @@ from topwork.service.report.wording import amount, duration, figure, size, span,
 def document(runs: Mapping[Path, Results]) -> Document:
     pairs, sentences = [], []
     for first, second in combinations(runs, 2):
-        if not (found := between_runs((second, runs[second]), (first, runs[first]))):
-            sentences.append(f"{first} and {second} share no test rows, so they cannot be paired.")
+        if not (found := pairing.between(second, first)):
+            sentences.append(f"{first} and {second} share no test rows with the same labels.")
             continue
         gain, metric, rows = found
         ahead = second if gain.low > 0 else first if gain.high < 0 else None
         low, value, high = (amount(metric, each) for each in (gain.low, gain.value, gain.high))
-        row = [f"{second} over {first}", f"{value} {unit(metric)}", f"{low} to {high}", f"{rows:,}"]
+        gained = f"{value} {unit(metric)}" + f" of {metrics.title(metric)}" * metrics.is_share(
+            metric
+        )
+        row = [f"{second} over {first}", gained, f"{low} to {high}", f"{rows:,}"]
         pairs.append(row)
         finding = f"{ahead} is better" if ahead else "The test cannot tell which is better"
         sentences.append(
-            f"{finding}: {second} "
-            f"gains {value} {unit(metric)} over {first} (95% interval {low} to {high})."
+            f"{finding}: {second} gains {gained} over {first} (95% interval {low} to {high})."
         )
     header = ["Best model of", "Gain", "95% interval", "Shared test rows"]
     headline = "Paired on the test rows that they share" if pairs else "They cannot be paired"
@@ -65,4 +67,8 @@ def _every_method(runs: Mapping[Path, Results]) -> Table:
 
     names = dict.fromkeys(name for results in runs.values() for name in results.scored)
     rows = [[name, *(cell(results, name) for results in runs.values())] for name in names]
-    return Table("", ["Method", *map(str, runs)], rows)
+    return Table(
+        "",
+        ["Method", *(f"{run} ({metrics.title(each.metric)})" for run, each in runs.items())],
+        rows,
+    )

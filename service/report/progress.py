@@ -24,11 +24,13 @@ class Display:
         self._console = console(stderr=True)
         self._bars: progress.Progress | None = None
         self._method = ""
+        self._notices: set[str] = set()
         self._spoke_at = time.monotonic()
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Notice(text):
+            case Notice(text) if text not in self._notices:
+                self._notices.add(text)
                 self._say(f"Note: {text}", "yellow")
             case Started(method):
                 self._method = f"{method}: "

@@ -89,7 +89,7 @@ def show_results(results: Results, folder: Path) -> None:
         absent[f"{failure.state}: {failure.error}."].append(name)
     for reason, names in absent.items():
         say(f"{listed(names)} {reason}")
-    _show_slices(results.slices, metric)
+    _show_slices(results.slices)
     for sentence in results.verdict:
         say(sentence)
     is_folder = results.data.columns.get("path", "").startswith("not used: file names")
@@ -105,13 +105,14 @@ def show_evaluation(evaluation: Evaluation) -> None:
     for metric, score in evaluation.scores.items():
         name, value = metrics.title(metric), figure(metric, score.value)
         say(f"  {name:<{width}} {value:>8}  (95% interval {span(metric, score)})")
-    _show_slices(evaluation.slices, evaluation.metric)
+    _show_slices(evaluation.slices)
     for sentence in on_the_rival(evaluation.against):
         say(sentence)
 
 
-def _show_slices(slices: dict[str, list[Slice]], metric: str) -> None:
+def _show_slices(slices: dict[str, list[Slice]]) -> None:
     for column, found in slices.items():
+        metric = found[0].metric
         table = Table(printable(column), box=box.SIMPLE_HEAD, pad_edge=False)
         for heading in "Rows", metrics.title(metric), "95% interval":
             table.add_column(heading, justify="right")

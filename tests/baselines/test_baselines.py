@@ -10,7 +10,7 @@ from tests import samples
 from topwork.baselines import knn
 from topwork.finetune import hub
 from topwork.finetune.encoding.bags import Sparse
-from topwork.finetune.tasks.classification import Classification
+from topwork.finetune.tasks.classification import ROUGHNESS, Classification
 
 BASELINES = ["constant", "linear", "knn", "mlp"]
 
@@ -26,7 +26,7 @@ def test_neighbours_vote_as_in_scikit_learn(form, distance, monkeypatch):
     head = knn.Neighbours(task, form(stored), samples.evenly(targets), 5, distance)
     expected = KNeighborsClassifier(5, weights="distance", metric=distance).fit(stored, targets)
     np.testing.assert_allclose(
-        head(form(asked)).softmax(1), expected.predict_proba(asked), atol=5e-3
+        head(form(asked)).exp() - ROUGHNESS, expected.predict_proba(asked), atol=5e-3
     )
 
 

@@ -137,3 +137,17 @@ def test_changed_labels_lead_the_suspects(train, method):
         rows = [int(row["place"].split()[1]) - 1 for row in csv.DictReader(file)]
     assert "mislabelled" in findings(run)
     assert sum(row % 25 == 0 for row in rows[:30]) >= 27
+
+
+def test_leaks_reach_the_top_of_the_report(train):
+    houses = samples.houses().to_pandas().assign(street=np.arange(400) % 40)
+    houses["tax"] = houses["price"] + np.random.default_rng(0).normal(0, 9, 400)
+    run = train(houses[:250], test=houses[250:], label="price", group="street", methods="linear")
+    trust = (run.folder / "report.md").read_text().split("## ")[3]
+    assert all(words in trust for words in ("With care", '"tax" alone', "groups of 150 test rows"))
+
+
+def test_a_perfect_model_of_probabilities_does_not_underfit(train):
+    data = numbers(width=3)
+    data["label"] = 1 / (1 + np.exp(-sum(data.values()) / 2))
+    assert "underfitting" not in findings(train(data, task="probability", methods="linear"))

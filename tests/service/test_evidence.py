@@ -83,3 +83,17 @@ def test_grouped_rows_get_a_wider_interval(train):
         for role in ("group", "ignore")
     )
     assert grouped.high - grouped.low > 2.5 * (loose.high - loose.low)
+
+
+def test_the_order_of_several_labels_does_not_sway_the_decision(train):
+    options = {"methods": "linear", "test": samples.houses(seed=1)}
+    old = train(samples.houses(), label=["price", "area"], **options)
+    against = train(
+        samples.houses(), label=["area", "price"], against=old, **options
+    ).results.against
+    assert against.old == pytest.approx(against.new)
+
+
+def test_slices_of_one_label_get_a_score_that_means_something(train):
+    run = train(CONFUSED, methods="linear", metric="roc_auc", slice="label")
+    assert [(s.metric, s.score.value) for s in run.results.slices["label"]] == [("accuracy", 1)] * 2

@@ -12,6 +12,7 @@ from playwright.sync_api import sync_playwright
 import topwork
 from tests import samples
 from topwork.service.cli import main
+from topwork.service.comparison import pairing
 from topwork.service.report import of_classes, of_run
 
 ODD = ["<script>alert(1)</script> | *a* $x^2$", "退款 [b](c) &amp;", "مرحبا `d` \\"]
@@ -121,7 +122,7 @@ def test_a_moved_run_gives_the_same_report_again(text_run, tmp_path):
 def test_no_examples_keeps_cells_out_of_the_report_and_no_model_card_has_any(train, tmp_path):
     data = samples.noisy(samples.texts(), 0.3).to_pydict()
     data["text"] = [f"{text} SECRET" for text in data["text"]]
-    data["paid"] = ['a "SECRET" sum', *np.arange(89) / 7]
+    data["paid"] = ['a "big" SECRET', *np.arange(89) / 7]
     shown, hidden = (train(data, methods="knn,svm", no_examples=flag) for flag in (False, True))
     assert "SECRET" in (shown.folder / "report.md").read_text()
     remade = topwork.report(shown, out=tmp_path / "again.html", no_examples=True)
@@ -146,6 +147,12 @@ def test_runs_are_paired_where_they_share_test_rows(browser, train, tmp_path):
     said = page.locator(".answers").inner_text()
     assert f"{whole.folder} is better: {whole.folder} gains {gain:.3f}" in said
     assert said.count("share no test rows") == 2
+
+
+def test_equal_rows_are_all_paired(train):
+    data = {"colour": [*"ab"] * 300, "size": [*"sml"] * 200, "label": [*"ppqqq"] * 120}
+    first, second = (train(data, methods=method).folder for method in ("linear", "knn"))
+    assert pairing.between(first, second).rows == 120
 
 
 def test_the_command_in_a_report_repeats_the_run(train, tmp_path):

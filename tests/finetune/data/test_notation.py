@@ -29,6 +29,7 @@ def read(reader, cells, separator=",", notation=None, **others):
         ["1'234.5", "-25%", "+1000."],
         ["$1,234.50", "($0.25)", "$1,000.00"],
         ["1.234,50 €", "-0,25 €", "1.000 EUR"],
+        ["\uff11234.5", "-25\u00a0%", "1000"],
         [" 1234.5 ", "-0,25", "1000"],
     ],
 )
@@ -70,8 +71,13 @@ def test_dates_are_read_in_any_spelling(form, clock):
 
 def test_one_moment_is_the_same_in_any_zone_and_type():
     moment = datetime(2024, 2, 1, 23, tzinfo=UTC)
-    for cell in moment, "2024-02-02T01:00+02:00", "Thu, 01 Feb 2024 18:00:00 -0500":
-        assert read(dates, [cell]).values == [moment.timestamp()]
+    for cell in (
+        moment,
+        45_323 + 23 / 24,
+        "2024-02-02T01:00+02:00",
+        "Thu, 01 Feb 2024 18:00:00 -0500",
+    ):
+        assert read(dates, [cell]).values == pytest.approx([moment.timestamp()], abs=0.01)
 
 
 def test_an_ambiguous_date_is_settled_by_the_file_or_by_training_or_else_refused():
