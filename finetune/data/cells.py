@@ -50,7 +50,7 @@ def tidy(value: object) -> str:
 
 def tidy_column(column: pa.ChunkedArray) -> pa.Array:
     """`tidy` of each cell. Arrow does it where that is the same, which is far quicker."""
-    if not (is_string(column) or pa.types.is_integer(column.type)):
+    if not (is_string(column) or pa.types.is_integer(column.type) or column.type == pa.null()):
         return pa.array([tidy(value) for value in column.to_pylist()], pa.large_string())
     cells = pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null("")).combine_chunks()
     unusual = pc.invert(pc.string_is_ascii(cells))

@@ -20,6 +20,7 @@ SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"
 """A separator that never occurs, so that the commas in a list of texts are just commas."""
 CHARACTERS_SAMPLED = 2**22
+LONGEST_LINE = 2**26
 
 
 class Layout(NamedTuple):
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
 def read(file: File) -> Examples:
     """Every cell stays text, as typed."""
     csv.field_size_limit(MOST_CELL_CHARACTERS)
+    _check_lines(file)
     data = text_of(file).encode()
     top = _lines(data).readlines(CHARACTERS_SAMPLED)
     if not any(line.strip(SEPARATORS + " \r\n") for line in top):
@@ -48,6 +50,17 @@ def read(file: File) -> Examples:
     title = next(filter(None, map(str.strip, top[: layout.header.line - 1])), "")
     examples = grids.examples(file.name, layout.header, title, body, "line")
     return replace(examples, separator=layout.separator)
+
+
+def _check_lines(file: File) -> None:
+    """Before the file is decoded, which would take several times its size in memory."""
+    with file.path.open("rb") as stream:
+        while len(block := stream.read(LONGEST_LINE)) == LONGEST_LINE:
+            if b"\n" not in block and b"\r" not in block:
+                raise InputError(
+                    f"{file.name} has a line of {LONGEST_LINE >> 20} MiB or more, over the limit "
+                    f"of {MOST_CELL_CHARACTERS:,} characters to a cell. Shorten it."
+                )
 
 
 def _lines(data: bytes) -> io.TextIOWrapper:
@@ -68,7 +81,7 @@ def _layout(lines: list[str], file: File) -> Layout:
 
 def _sample(lines: list[str], separator: str) -> Iterator[Record]:
     with suppress(Damaged):
-        yield from _records(lines, separator, strict=False, spaced=True)
+        yield from map(Record._make, _records(lines, separator, strict=False, spaced=True))
 
 
 def _body(data: bytes, layout: Layout) -> Body:
@@ -91,7 +104,7 @@ def _parsed(data: bytes, layout: Layout, *, quotes: bool) -> Body:
     records = _records(
         _lines(data), layout.separator, above, quotes=quotes, spaced=layout.is_spaced
     )
-    header = next(records)
+    header = Record._make(next(records))
     if not quotes and header.cells != layout.header.cells:
         raise Damaged("its header is in quotes")
     body = grids.body(header, records)
@@ -113,7 +126,8 @@ def _records(
     quotes: bool = True,
     strict: bool = True,
     spaced: bool = False,
-) -> Iterator[Record]:
+) -> Iterator[tuple[int, list[str]]]:
+    """Plain tuples, which are much quicker to make than records."""
     reader = csv.reader(
         islice(lines, skip, None),
         delimiter=separator,
@@ -124,7 +138,7 @@ def _records(
     line = skip + 1
     try:
         for cells in reader:
-            yield Record(line, cells)
+            yield line, cells
             line = skip + reader.line_num + 1
     except csv.Error as error:
         is_long = "limit" in str(error)

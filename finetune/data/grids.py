@@ -16,7 +16,8 @@ from topwork.finetune.examples import Examples, folded
 
 RECORDS_SAMPLED = 100
 MOST_FULL_LINES_ABOVE = 10
-ROWS_AT_ONCE = 4_096
+ROWS_AT_ONCE = 512
+"""Few enough to stay in the processor's cache, and not to wake the garbage collector."""
 TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt):?", re.IGNORECASE)
 
 
@@ -70,12 +71,11 @@ def headers(
             yield Evidence(is_named, is_table, filled, -record.line, agreement, width), record
 
 
-def body(header: Record, records: Iterable[Record]) -> Body:
+def body(header: Record, records: Iterable[tuple[int, list[str]]]) -> Body:
     width, lines, empty_lines = len(header.cells), list[int](), list[int]()
 
     def rows() -> Iterator[list[str]]:
-        for record in records:
-            line, cells = record
+        for line, cells in records:
             if cells == header.cells and width > 1:
                 continue  # Files joined end to end repeat their header.
             is_filled = (cells and cells[0].strip()) or any(map(str.strip, cells))
@@ -94,7 +94,7 @@ def body(header: Record, records: Iterable[Record]) -> Body:
     while some := list(islice(remaining, ROWS_AT_ONCE)):
         for column, cells in zip(chunks, zip(*some, strict=False), strict=False):
             column.append(pa.array(cells, pa.large_string()))
-    columns = [pa.chunked_array(column, pa.large_string()) for column in chunks]
+    columns = [pa.chunked_array(column, pa.large_string()).combine_chunks() for column in chunks]
     return Body(pa.table(columns, header.cells), lines, empty_lines)
 
 

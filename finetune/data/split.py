@@ -100,6 +100,8 @@ def _hold_out(strata: np.ndarray, groups: Rows, size: float, rng: np.random.Gene
     for members in np.split(order, np.flatnonzero(np.diff(strata[first][order])) + 1):
         owed += sizes[members].sum() * size / len(groups)
         for group in members[~protected[members]]:
+            if owed < 0.5:
+                break
             if sizes[group] <= 2 * owed:
                 held[group] = True
                 owed -= sizes[group]

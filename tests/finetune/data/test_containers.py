@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import topwork
 from tests import samples
-from topwork.finetune.data import archives, sources
+from topwork.finetune.data import archives, delimited, sources
 
 TABLE = samples.texts()
 ROWS = TABLE.to_pylist()
@@ -181,6 +181,13 @@ def test_a_table_past_a_limit_is_refused(tmp_path, name, row, limit):
     WRITERS[name](tmp_path / name, [row | {"label": "a"}])
     with pytest.raises(topwork.InputError, match=f"over the limit of {limit}"):
         read(tmp_path / name)
+
+
+def test_an_endless_line_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "LONGEST_LINE", 100)
+    (tmp_path / "a.csv").write_bytes(b"text,label\n" + b"\x81" * 300)
+    with pytest.raises(topwork.InputError, match="has a line of"):
+        read(tmp_path / "a.csv")
 
 
 def test_a_stray_cell_at_the_far_end_of_a_sheet_is_refused_before_room_is_made_for_it(tmp_path):
