@@ -75,13 +75,14 @@ class Tokens(Inputs):
     def batch(self, rows: Rows, noise: Noise | None = None) -> Lines:
         sizes = self.sizes[rows]
         source = spans(self._starts[rows], sizes)
-        if noise:
+        if noise and self.sides == 1:  # Dropping words would make a pair's sides less alike.
             source, sizes = self._drop_some(source, sizes, noise.rng)
         return self.lay_out(source, sizes, pack=self.can_pack and noise is not None)
 
     def lay_out(self, source: np.ndarray, sizes: np.ndarray, *, pack: bool) -> Lines:
         lengths = np.diff(np.flatnonzero(self.opens_text[source]), append=len(source))
-        length, side, is_first = int(lengths.max()), self.side[source], self._opens_side(source)
+        length, side = int(lengths.max()), self.side[source]
+        is_first = self.opens_text[source] | (np.diff(side, prepend=0) != 0)
         runs = np.diff(np.flatnonzero(is_first), append=len(source))
         starts = _pack(lengths, length) if pack else np.arange(len(lengths)) * length
         count = int(starts.max()) // length + 1
@@ -108,14 +109,11 @@ class Tokens(Inputs):
             is_packed=pack,
         )
 
-    def _opens_side(self, source: np.ndarray) -> np.ndarray:
-        return np.asarray(self.opens_text[source] | (np.diff(self.side[source], prepend=0) != 0))
-
     def _drop_some(
         self, source: np.ndarray, sizes: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Never the special tokens at either end of a text or of a side."""
-        is_first = self._opens_side(source)
+        """Never the special tokens at either end of a text."""
+        is_first = self.opens_text[source]
         keep = (rng.random(len(source)) >= TOKEN_DROPOUT) | is_first | np.roll(is_first, -1)
         return source[keep], np.add.reduceat(keep, offsets_of(sizes)[:-1], dtype=np.int64)
 
