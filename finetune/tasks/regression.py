@@ -19,8 +19,8 @@ from topwork.finetune.tasks.base import Scores, Task, Truth, ratio
 
 COVERAGE = 0.9
 FEWEST_ROWS_FOR_A_SLOPE = 100
-NARROWEST_SHARE = 0.25
-"""No interval is narrower than this share of the mean one."""
+NARROWEST_SHARE = 0.8
+"""No interval is narrower than this share of the mean one: errors grow more than they shrink."""
 HUBER_BEND = 0.5
 FLAGRANT_REACHES = 3
 SOFTPLUS_SHARPNESS = 8

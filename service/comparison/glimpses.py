@@ -44,7 +44,7 @@ def excerpt(examples: Examples, roles: Roles, row: int) -> dict[str, str]:
     """The start of a row's texts, and then of its other cells."""
     names = [name for kind in ("text", "table") for name in roles.modalities.get(kind, [])]
     cells = {
-        name: as_text(examples.table[name][row].as_py()).removesuffix(" 00:00:00")
+        name: as_text(examples.table[examples.require(name)][row].as_py()).removesuffix(" 00:00:00")
         for name in names[:MOST_COLUMNS]
     }
     return {
@@ -64,11 +64,12 @@ def _mistakes(comparison: Comparison, best: Model) -> list[Mistake]:
     )
     order = np.argsort(-sureness, kind="stable")[:MISTAKES]
     rows, table = rows[order], table.take(order)
+    given = comparison.data.as_given(comparison.data.split.test)
     labels, said = test.facts["label"].take(rows).to_pylist(), best.task.predictions(table).tolist()
     return [
         Mistake(
-            place=test.where([row]),
-            cells=excerpt(test, best.roles, row),
+            place=given.where([row]),
+            cells=excerpt(given, best.roles, row),
             thumbnail=_thumbnail(test, best.roles, row),
             label=label,
             prediction=prediction,

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, JsonValue
 
+from topwork.finetune.errors import listed
 from topwork.finetune.fitted import Choice, Epoch, Trial
 
 FORMAT = 1
@@ -112,6 +113,7 @@ class Finding(BaseModel):
     kind: str
     evidence: str
     next_step: str
+    clouds_the_score: bool = False
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.next_step}"
@@ -175,6 +177,15 @@ class Results(Plan):
     @property
     def failed(self) -> dict[str, Failed]:
         return {name: each for name, each in self.methods.items() if isinstance(each, Failed)}
+
+    @property
+    def absences(self) -> list[str]:
+        """One sentence for each reason that methods have no model."""
+        reasons = {name: f"{each.state}: {each.error}." for name, each in self.failed.items()}
+        return [
+            f"{listed(name for name in reasons if reasons[name] == reason)} {reason}"
+            for reason in dict.fromkeys(reasons.values())
+        ]
 
     @property
     def scored(self) -> dict[str, Scored]:

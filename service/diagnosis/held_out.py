@@ -1,5 +1,6 @@
 """Whether the test can be trusted."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -62,26 +63,30 @@ def overlap(
         f"Of {counted(len(examples), 'test row')}, some repeat a row seen in training: {how} "
         f"({examples.where(rows[:3])}{' and more' * (len(rows) > 3)})."
     )
+    matters = True
     if len(others := np.flatnonzero(~is_copy & ~is_near)):
         metric = graded.task.metric
-        without, whole = (figure(metric, each.score()) for each in (graded.take(others), graded))
+        scores = [each.score() for each in (graded.take(others), graded)]
+        matters = not math.isclose(*scores, rel_tol=0.01)
+        without, whole = (figure(metric, score) for score in scores)
         evidence += f" Without them, {metrics.title(metric)} is {without}, against {whole}."
     step = (
         "Unless new rows will repeat old ones too, remove them, or keep them together with --group."
     )
-    yield Finding(kind="overlap", evidence=evidence, next_step=step)
+    yield Finding(kind="overlap", evidence=evidence, next_step=step, clouds_the_score=matters)
 
 
 def leaks_of(case: Case) -> Iterator[Finding]:
     comparison = case.comparison
     if names := comparison.data.giveaways:
         evidence, step = leaks.warning(names)
-        yield Finding(kind="leak", evidence=evidence, next_step=step)
+        yield Finding(kind="leak", clouds_the_score=True, evidence=evidence, next_step=step)
     for bond in "group", "path_group":
         known = set(comparison.seen.fact(bond)) - {""}
         if count := sum(group in known for group in comparison.test.fact(bond)):
             yield Finding(
                 kind="leak",
+                clouds_the_score=True,
                 evidence=f"Training saw the groups of {counted(count, 'test row')}.",
                 next_step="Test on other groups, or leave out --test and let them be held out.",
             )
@@ -94,6 +99,7 @@ def shift(examples: Examples, model: Model) -> Iterator[Finding]:
         )
         yield Finding(
             kind="shift",
+            clouds_the_score=True,
             evidence=f"The test rows are unlike the training rows: {'; '.join(changes)}.",
             next_step="If new rows will be like these, label some such rows and train again.",
         )
@@ -107,6 +113,7 @@ def no_better_than_constant(case: Case) -> Iterator[Finding]:
         own *= case.best.method != "constant"
         yield Finding(
             kind="no signal",
+            clouds_the_score=True,
             evidence=f"No method is shown to beat a constant guess, which scores "
             f"{case.shown(constant.score())} on the test rows{own}.",
             next_step="Check that the inputs bear on the label and that the rows were not "
@@ -126,6 +133,7 @@ def too_few_rows(case: Case) -> Iterator[Finding]:
             reach = "its intervals say nothing of other ones"
         yield Finding(
             kind="small test",
+            clouds_the_score=True,
             evidence=f"The test has only {rows}, so {reach}.",
             next_step="Label more rows, or see how far it moves with --repeats 5.",
         )

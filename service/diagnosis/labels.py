@@ -115,6 +115,7 @@ def outliers(case: Case, doubts: Doubts | None) -> Iterator[Finding]:
                 f"({examples.where(worst)}).",
                 next_step="Check their labels. If they are right, try --loss huber.",
             )
+            return
 
 
 def _rows_to_judge(seen: Examples, task: Task) -> Rows:

@@ -6,7 +6,6 @@ from topwork.service.comparison.results import Results
 from topwork.service.report.document import Answer
 from topwork.service.report.wording import amount, figure, unit
 
-ABOUT_TRUST = ("no signal", "leak", "overlap", "shift", "small test")
 MOST_STEPS = 3
 
 
@@ -39,11 +38,11 @@ def _worth(results: Results) -> Answer:
 
 def _trust(results: Results) -> Answer:
     metric, score = results.metric, results.scored[results.best].test[results.metric]
-    doubts = [finding.evidence for finding in results.findings if finding.kind in ABOUT_TRUST]
+    doubts = [finding.evidence for finding in results.findings if finding.clouds_the_score]
     reach = (
         f"{amount(metric, max(score.high - score.value, score.value - score.low))} {unit(metric)}"
     )
-    clean = "The test rows chose nothing, and the checks for leaks and shift found none."
+    clean = "The test rows chose nothing, and no leak or shift was found that would move it."
     return Answer(
         "Can the score be trusted?",
         "With care" if doubts else f"Yes, to within about {reach}",
@@ -52,12 +51,14 @@ def _trust(results: Results) -> Answer:
 
 
 def _next(results: Results) -> Answer:
+    # Overlap that leaves the score where it was needs no action.
+    findings = [f for f in results.findings if f.clouds_the_score or f.kind != "overlap"]
     steps = [
-        finding.next_step if finding.kind in ABOUT_TRUST else str(finding)
-        for finding in results.findings[:MOST_STEPS]
+        finding.next_step if finding.clouds_the_score else str(finding)
+        for finding in findings[:MOST_STEPS]
     ]
-    if len(results.findings) > MOST_STEPS:
-        steps.append(f"{len(results.findings) - MOST_STEPS} more are under Findings and notices.")
+    if len(findings) > MOST_STEPS:
+        steps.append(f"{len(findings) - MOST_STEPS} more are under Findings and notices.")
     headline, using = "Put the model to work", "Label new rows with topwork predict."
     if results.against and results.against.decision != "replace":
         headline, using = "Stay with the old model", "Try again with more rows, or other methods."

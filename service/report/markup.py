@@ -6,6 +6,7 @@ from functools import cache
 from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup, escape
 
 from topwork.finetune.errors import printable
 from topwork.service.report import drawing
@@ -56,6 +57,11 @@ def _runs(blocks: Sequence[Block]) -> list[tuple[str, list[Block]]]:
     return [(kind.__name__, list(run)) for kind, run in groupby(blocks, type)]
 
 
+def _with_flags(sentence: str) -> Markup:
+    """A flag is set as code, and is never broken after its dashes."""
+    return Markup(re.sub(r"(?<= )--[a-z][a-z0-9-]+", r"<code>\g<0></code>", escape(sentence)))
+
+
 def _bars(table: Table) -> list[list[float] | None]:
     """Each row's low, value and high, as percentages of the column's width."""
     ends = [end for bar in table.bars if bar for end in bar] or [0]
@@ -75,4 +81,5 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"drawing": drawing, "runs": _runs, "bars": _bars}
+    environment.filters["prose"] = _with_flags
     return environment.get_template("page.html")

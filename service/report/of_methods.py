@@ -21,7 +21,6 @@ def scoreboard(results: Results) -> Iterator[Block]:
     # The floor is so far off that it would squeeze the others into a corner.
     drawn = {n: m for n, m in scored.items() if n != "constant" or len(scored) < 3}
     scores = {name: method.test[metric] for name, method in scored.items()}
-    absent = (f"{name} {each.state}: {each.error}." for name, each in results.failed.items())
     yield Table(
         "",
         [
@@ -46,7 +45,10 @@ def scoreboard(results: Results) -> Iterator[Block]:
             for name, method in scored.items()
         ],
         note=" ".join(
-            ["The marked method was best on validation rows, which alone choose.", *absent]
+            [
+                "The marked method was best on validation rows, which alone choose.",
+                *results.absences,
+            ]
         ),
         marked=list(scored).index(results.best),
         bars=[(s.low, s.value, s.high) if name in drawn else None for name, s in scores.items()],

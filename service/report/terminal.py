@@ -1,7 +1,6 @@
 """Plans, results and scores, printed."""
 
 import shlex
-from collections import defaultdict
 from pathlib import Path
 
 from rich import box
@@ -84,11 +83,8 @@ def show_results(results: Results, folder: Path) -> None:
             style="bold" if name == results.best else None,
         )
     console().print(table)
-    absent = defaultdict(list)
-    for name, failure in results.failed.items():
-        absent[f"{failure.state}: {failure.error}."].append(name)
-    for reason, names in absent.items():
-        say(f"{listed(names)} {reason}")
+    for sentence in results.absences:
+        say(sentence)
     _show_slices(results.slices)
     for sentence in results.verdict:
         say(sentence)

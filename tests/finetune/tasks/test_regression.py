@@ -32,7 +32,7 @@ def test_metrics_match_scikit_learn_in_the_users_units():
     assert pearson == pytest.approx(pearsonr(true, said).statistic)
 
 
-def test_intervals_hold_nine_in_ten_new_values_whether_small_or_large():
+def test_intervals_hold_nine_in_ten_new_values_and_widen_with_the_errors():
     rng = np.random.default_rng(0)
     said = rng.uniform(10, 100, 8_000)
     true = said * rng.normal(1, 0.1, 8_000)
@@ -40,8 +40,8 @@ def test_intervals_hold_nine_in_ten_new_values_whether_small_or_large():
     task = task.with_rule(task.encode(said[:4_000]), evenly(task.encode(true[:4_000])))
     new = decoded(task, task.encode(said[4_000:]))
     is_inside = (new["low"] <= true[4_000:]) & (true[4_000:] <= new["high"])
-    for rows in said[4_000:] < 55, said[4_000:] > 55:
-        assert is_inside[rows].mean() == pytest.approx(0.9, abs=0.025)
+    assert is_inside.mean() == pytest.approx(0.9, abs=0.015)
+    assert is_inside[said[4_000:] > 80].mean() > 0.82  # One width for all would hold 0.72.
 
 
 def test_only_a_target_that_was_never_negative_is_kept_from_it():
