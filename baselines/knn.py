@@ -74,7 +74,9 @@ class Neighbours(Head):
             if distance == "cosine":
                 distances = 1 - products / (norms * stored_norms).sqrt().clamp(min=1e-12)
             else:
-                distances = (norms + stored_norms - 2 * products).clamp(min=0).sqrt()
+                # A root would magnify the rounding in a row's distance from its own copy.
+                lengths = (norms + stored_norms) * (1 - 32 * torch.finfo(norms.dtype).eps)
+                distances = (lengths - 2 * products).clamp(min=0).sqrt()
             found.append(distances.float().topk(k, largest=False))
         return torch.cat([each.values for each in found]), torch.cat(
             [each.indices for each in found]

@@ -99,7 +99,7 @@ class TextPreprocessor(Preprocessor):
         shares = [0] * len(cells)
         for left, place in enumerate(sorted(range(len(cells)), key=lambda i: len(cells[i]))):
             shares[place] = max(1, min(len(cells[place]), room // (len(cells) - left)))
-            room -= shares[place]
+            room -= min(shares[place], len(cells[place]))
         return shares
 
     def _window(

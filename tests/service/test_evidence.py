@@ -86,7 +86,8 @@ def test_grouped_rows_get_a_wider_interval(train):
 
 
 def test_the_order_of_several_labels_does_not_sway_the_decision(train):
-    options = {"methods": "linear", "test": samples.houses(seed=1)}
+    held_out = {"validation": samples.houses(seed=1), "test": samples.houses(seed=2)}
+    options = {"methods": "linear", **held_out}
     old = train(samples.houses(), label=["price", "area"], **options)
     against = train(
         samples.houses(), label=["area", "price"], against=old, **options
