@@ -8,6 +8,7 @@ import numpy as np
 from topwork.baselines.knn import Neighbours
 from topwork.finetune import metrics
 from topwork.finetune.data import leaks
+from topwork.finetune.encoding.inputs import moved
 from topwork.finetune.encoding.rows import spread_of
 from topwork.finetune.errors import counted, quoted
 from topwork.finetune.examples import Examples
@@ -41,11 +42,11 @@ def recurring(case: Case) -> tuple[np.ndarray, np.ndarray]:
     preprocessor, inputs = comparison.features.raw(comparison.split, only=rich)
     stored = np.arange(0, len(seen), len(seen) // MOST_ROWS_STORED + 1)
     rows = np.random.default_rng(0).permutation(len(test))[: MOST_PAIRS_COMPARED // len(stored)]
-    asked = preprocessor.encode(test.table.take(rows), comparison.hardware).batch(
-        np.arange(len(rows))
-    )
-    index = Neighbours(case.best.task, inputs.batch(stored), case.graded.truth, 1, "euclidean")
-    distances = index.nearest(asked, min(10, len(stored)), "euclidean")[0].cpu().numpy()
+    asked = preprocessor.encode(test.table.take(rows), comparison.hardware)
+    pair = inputs.batch(stored), asked.batch(np.arange(len(rows)))
+    old, new = (moved(batch, comparison.hardware.device) for batch in pair)
+    index = Neighbours(case.best.task, old, case.graded.truth, 1, "euclidean")
+    distances = index.nearest(new, min(10, len(stored)), "euclidean")[0].cpu().numpy()
     usual = 2**0.5 * spread_of(inputs, stored)
     is_near[rows] = distances[:, 0] < np.minimum(NEAR * usual, APART * distances[:, -1])
     is_near &= ~is_copy
