@@ -26,6 +26,7 @@ SPECK, RING = (
     "m-7 0a7 7 0 1 0 14 0a7 7 0 1 0-14 0",
 )
 MOST_LARGE_DOTS = 250
+LINE_HEIGHT = 11
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ def drawn(chart: Chart) -> Drawing:
     xs, ys = zip(*(point for series in chart.series for point in series.points), strict=True)
     x = Scale.over(xs, chart.x or Axis(""), LEFT if chart.y else TOP, RIGHT)
     y = Scale.over(ys, chart.y or Axis(""), BOTTOM if chart.x else HEIGHT - TOP, TOP)
-    strokes, labels = list[Stroke](), list[Point]()
+    named = (series for series in chart.series if series.style == "named dots")
+    labels = _name_places({s.name: (x(s.points[0][0]), y(s.points[0][1])) for s in named})
+    strokes = []
     for number, series in enumerate(chart.series):
         places, tone = [(x(a), y(b)) for a, b in series.points], number % len(MARKERS)
         marker = RING if series.style == "ring" else MARKERS[tone]
@@ -107,22 +110,18 @@ def drawn(chart: Chart) -> Drawing:
         )
         line = "M" + "L".join(f"{a} {b}" for a, b in places) if has_line else ""
         marks = "".join(f"M{a} {b}{shape}" for a, b in places) if has_marks else ""
-        label = _free_place(places[0], labels) if series.style == "named dots" else None
-        strokes.append(Stroke(series, tone, line, marks, marker, label))
+        strokes.append(Stroke(series, tone, line, marks, marker, labels.get(series.name)))
     return Drawing(x, y, strokes)
 
 
-def _free_place(dot: Point, taken: list[Point]) -> Point:
-    """Below the dot, or else the nearest place above or below that no other name has."""
-    x, y = dot
-    places = [(x, y + offset) for offset in (16, -8, 28, -20, 40)]
-    free = (
-        p
-        for p in places
-        if TOP < p[1] < BOTTOM and all(abs(p[0] - a) > 30 or abs(p[1] - b) > 11 for a, b in taken)
-    )
-    taken += [place := next(free, places[0]), (x, y + 4)]
-    return place
+def _name_places(dots: dict[str, Point]) -> dict[str, Point]:
+    """Each name's middle: beside its dot, towards the centre, and below any name in its way."""
+    places: dict[str, Point] = {}
+    for name, (x, y) in sorted(dots.items(), key=lambda dot: dot[1][1]):
+        x += math.copysign(9 + 3 * len(name), WIDTH / 2 - x)
+        above = [b + LINE_HEIGHT for a, b in places.values() if abs(a - x) < 3 * LINE_HEIGHT]
+        places[name] = round(x, 1), max([y + 4, *above])
+    return places
 
 
 def _logarithm(value: float) -> float:
