@@ -54,9 +54,11 @@ class Labelled:
     @cached_property
     def giveaways(self) -> list[str]:
         """The side columns that alone predict the label suspiciously well."""
+        names = self.roles.modalities.get("table", [])
+        if not names or len(self.roles.inputs) == 1:
+            return []
         train = self.split.train
         sample = self.examples.take(train[:: len(train) // ROWS_CHECKED_FOR_LEAKS + 1])
-        names = self.roles.modalities.get("table", []) if len(self.roles.inputs) > 1 else []
         targets = self.task.as_vectors(self.task.encode(sample.fact("label"))).numpy()
         return [name for name in names if leaks.gives_away(sample.table[name], targets)]
 

@@ -83,10 +83,7 @@ class Study:
             reasons = [f"{n}: {m.error}" for n, m in methods.items() if isinstance(m, Failed)]
             raise NothingTrained(f"No method gave a model. {'; '.join(reasons)}.")
         best = verdict.best_of(scored, metric)
-        graded, differences = (
-            comparison.graded[best],
-            verdict.differences(scored, comparison.graded),
-        )
+        graded, outputs = comparison.graded[best], comparison.outputs[best]
 
         emit(Started("diagnosis"))
         model = model_folder.load(out / scored[best].model, BUILDERS, self.hardware)
@@ -94,16 +91,15 @@ class Study:
         for finding in findings:
             notice(str(finding))
         glimpses.write(comparison, scored, model, out)
-        save_for_pairing(comparison.test, comparison.outputs[best], out)
+        save_for_pairing(comparison.test, outputs, out)
 
-        outputs = comparison.outputs[best]
         against = self._rival.weigh(graded, model, outputs) if self._rival else None
         repeats, curve = reruns.repeats(comparison), reruns.learning_curve(comparison, best)
         results = Results(
             **self.plan(notices).model_dump(),
             best=best,
             verdict=[],
-            differences=differences,
+            differences=verdict.differences(scored, comparison.graded),
             methods=methods,
             findings=findings,
             slices=slices.scores(self._slices, graded),

@@ -52,10 +52,8 @@ def out_of_fold(case: Case) -> Doubts | None:
     solved = (case.scored.get(n) for n in (("probe", "top", "full") if families else ("linear",)))
     penalty = next((each.choice["l2"] for each in solved if each), recipe.l2)
 
-    lesson, outputs = (
-        features.lesson(inputs, comparison.split, task),
-        torch.empty(len(rows), task.width),
-    )
+    lesson = features.lesson(inputs, comparison.split, task)
+    outputs = torch.empty(len(rows), task.width)
     for fold in range(FOLDS):
         is_held = np.arange(len(rows)) % FOLDS == fold
         own = replace(lesson, split=Split(rows[~is_held], rows[is_held], rows[:0]))
