@@ -7,7 +7,7 @@ from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
@@ -28,9 +28,9 @@ def build(task: Task, settings: Settings) -> Head:
     return Constant(outputs=task.width, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     preprocessor, inputs = features.raw(split)
     head = Constant(task.width)
-    head.output = features.lesson(inputs, split, task).constant_output()
+    head.output = features.lesson(inputs, split, task, settled).constant_output()
     outputs = head.output.expand(len(split.validation), -1)
     return Fitted(preprocessor, Network(None, head), outputs, needs_calibration=False)

@@ -1,16 +1,18 @@
 """Let the nearest training rows vote, with k and the distance chosen on validation rows."""
 
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
 
+from topwork.finetune import deadline
 from topwork.finetune.encoding.bags import Matrix, Sparse, squared_norms
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted, Search
+from topwork.finetune.fitted import Choice, Fitted, Search
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task, Truth
@@ -68,6 +70,7 @@ class Neighbours(Head):
         found = []
         step = max(16, MOST_NUMBERS_AT_ONCE // max(stored.shape))
         for start in range(0, features.shape[0], step):
+            deadline.check()
             rows = _dense_rows(features, start, start + step).to(stored_norms.dtype)
             products = (stored @ rows.T.contiguous()).T
             norms = squared_norms(rows)[:, None]
@@ -106,20 +109,22 @@ def build(task: Task, settings: Settings) -> Head:
     )
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     preprocessor, inputs = features.raw(split)
-    lesson = features.lesson(inputs, split, task)
+    lesson = features.lesson(inputs, split, task, settled)
     train, validation = lesson.matrices(features.hardware)
     head = Neighbours(task, train, lesson.training, 1, DISTANCES[0])
     head.to(features.hardware.device)
-    options = [k for k in NEIGHBOURS if k <= len(split.train)]
+    options = lesson.options("k", [k for k in NEIGHBOURS if k <= len(split.train)])
+    nearest = {
+        distance: head.nearest(validation, max(options), distance)
+        for distance in tracked("searching", lesson.options("distance", DISTANCES))
+    }
     search = Search()
-    for distance in tracked("searching", DISTANCES):
-        distances, places = head.nearest(validation, max(options), distance)
-        for k in options:
-            tried = head.vote(distances[:, :k], places[:, :k]).cpu()
-            if search.add({"k": k, "distance": distance}, lesson.judge(tried)):
-                head.k, head.distance, outputs = k, distance, tried
+    for k, (distance, (distances, places)) in product(options, nearest.items()):
+        tried = head.vote(distances[:, :k], places[:, :k]).cpu()
+        if search.add({"k": k, "distance": distance}, lesson.judge(tried)):
+            head.k, head.distance, outputs = k, distance, tried
     return Fitted(preprocessor, Network(None, head), outputs, search)
 
 

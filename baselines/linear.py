@@ -2,7 +2,7 @@
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import Recipe
@@ -12,8 +12,8 @@ from topwork.finetune.training.linear import solve_head
 build = probe.build
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     preprocessor, inputs = features.raw(split)
-    lesson = features.lesson(inputs, split, task)
+    lesson = features.lesson(inputs, split, task, settled)
     head, outputs, search = solve_head(lesson, recipe, features.hardware, per_column=False)
     return Fitted(preprocessor, Network(None, head), outputs, search)

@@ -9,7 +9,7 @@ from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.network import Head, LinearHead, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
@@ -45,14 +45,14 @@ def build(task: Task, settings: Settings) -> Head:
     return Perceptron(outputs=task.width, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     preprocessor, inputs = features.raw(split)
     rows = len(split.train)
     sample = inputs.batch(split.train[:: rows // ROWS_TO_SCALE_BY + 1])
     head = Perceptron(sample.shape[1], recipe.mlp_widths, task.width)
     head.first.scaler.fit(sample, per_column=False)
     nn.init.normal_(head.first.weight, std=FIRST_WEIGHTS_SPREAD)
-    lesson = features.lesson(inputs, split, task)
+    lesson = features.lesson(inputs, split, task, settled)
     # Rare labels would otherwise spend the first epochs learning how rare they are.
     head.get_parameter(f"rest.{len(head.rest) - 1}.bias").detach().copy_(lesson.constant_output())
     network = Network(None, head).to(features.hardware.device)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from topwork.finetune import deadline
 from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.encoding.rows import as_scipy, spread_of
@@ -14,7 +15,7 @@ from topwork.finetune.errors import InputError
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted, Search
+from topwork.finetune.fitted import Choice, Fitted, Search
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
@@ -66,16 +67,19 @@ def build(task: Task, settings: Settings) -> Head:
     return Trees(outputs=task.width, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     preprocessor, inputs = features.raw(split, only=["table"])
-    lesson, search = features.lesson(inputs, split, task), Search()
+    lesson, search = features.lesson(inputs, split, task, settled), Search()
     if not spread_of(inputs, split.train):
         raise InputError("its columns are the same in every row")
-    for leaves in tracked("growing", LEAVES):
+    for leaves in tracked("growing", lesson.options("leaves", LEAVES)):
         tried, rounds = _grow(lesson, leaves, recipe.seed)
         outputs = tried(inputs.batch(split.validation))
         if search.add({"leaves": leaves, "rounds": rounds}, lesson.judge(outputs)):
             best = Fitted(preprocessor, Network(None, tried), outputs, search)
+        if deadline.left() < 0:
+            search.is_cut_short = True
+            break
     return best
 
 
@@ -96,20 +100,26 @@ def _grow(lesson: Lesson, leaves: int, seed: int) -> tuple[Trees, int]:
     def held_out_loss(sums: np.ndarray, _: object) -> tuple[str, float, bool]:
         return "loss", task.held_out_loss(outputs_at(sums), lesson.validation), False
 
+    def stop_in_time(state: Any) -> None:
+        if deadline.left() < 0:
+            raise lightgbm.EarlyStopException(state.iteration, state.evaluation_result_list)
+
+    most = min(MOST_ROUNDS, max(PATIENCE, MOST_TREES // task.width))
+    stops = [] if "rounds" in lesson.settled else [lightgbm.early_stopping(PATIENCE, verbose=False)]
     train, validation = (_for_lightgbm(lesson.inputs.batch(rows)) for rows in lesson.split[:2])
     own = {"objective": slopes, "num_class": task.width, "num_leaves": leaves, "seed": seed % 2**31}
     booster = lightgbm.train(
         SETTINGS | own | {"min_data_in_leaf": min(20, 1 + len(targets) // 50)},
         train_set := lightgbm.Dataset(train),
-        num_boost_round=min(MOST_ROUNDS, max(PATIENCE, MOST_TREES // task.width)),
+        num_boost_round=int(lesson.settled.get("rounds", most)),
         valid_sets=[train_set.create_valid(validation)],
         feval=held_out_loss,
-        callbacks=[lightgbm.early_stopping(PATIENCE, verbose=False)],
+        callbacks=[*stops, stop_in_time],
     )
     text = bytearray(booster.model_to_string().encode())
     trees = Trees(task.width, len(text))
     trees.text, trees.start = torch.frombuffer(text, dtype=torch.uint8), start
-    return trees, booster.best_iteration
+    return trees, booster.best_iteration or booster.current_iteration()
 
 
 def _for_lightgbm(features: Matrix) -> Any:

@@ -57,7 +57,7 @@ def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
     def take(steps: int) -> None:
         noise = Noise(np.random.default_rng(0), augment=False)
         for rows in batches[:steps]:
-            stepper.step(inputs.batch(rows, noise), truth.take(rows))
+            stepper.step(inputs, truth, rows, noise)
 
     with backbone.prepared_to_train(inputs.parts[modality], hardware):
         stepper = Stepper(network, data.task, schedule, recipe, hardware, {})

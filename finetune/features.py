@@ -1,9 +1,11 @@
 """The work that methods share, done once in a run."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,12 +28,15 @@ from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, Modality, Roles, Split
+from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Encoders
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
+
+T = TypeVar("T")
 
 
 class Encoded(NamedTuple):
@@ -53,14 +58,30 @@ class Features:
         self, examples: Examples, roles: Roles, recipe: Recipe, hardware: Hardware
     ) -> None:
         self.hardware, self.cache = hardware, Cache()
-        self.backbone_names = backbones.names_for(roles.modalities, recipe)
         self.has_pairs = len(roles.modalities.get("text", [])) == 2
         self._examples, self._columns, self._recipe = examples, roles.modalities, recipe
-        self._frozen: dict[Modality, FrozenOutputs] = {}
+        self._frozen: dict[tuple[Hashable, ...], FrozenOutputs | None] = {}
 
-    def lesson(self, inputs: Inputs, split: Split, task: Task) -> Lesson:
+    def under(self, recipe: Recipe, hardware: Hardware | None = None) -> Self:
+        """The same rows with other options. The work that these do not touch is still shared."""
+        other = copy.copy(self)
+        other._recipe, other.hardware = recipe, hardware or self.hardware
+        return other
+
+    @property
+    def backbone_names(self) -> dict[Modality, str]:
+        return backbones.names_for(self._columns, self._recipe)
+
+    def revision(self, modality: Modality) -> str | None:
+        return hub.revision_of(self._folder(modality, weights=True))
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """For work that depends on the backbones and on how they read the rows."""
+        return self.cache.once((key, self._reading, self.hardware), compute)
+
+    def lesson(self, inputs: Inputs, split: Split, task: Task, settled: Choice) -> Lesson:
         truth = self.cache.once("truth", lambda: task.truth(self._examples))
-        return Lesson(inputs, truth, split, task)
+        return Lesson(inputs, truth, split, task, settled)
 
     def raw(self, split: Split, only: Iterable[Modality] | None = None) -> Encoded:
         """The rows as the baselines see them: one matrix, from no pretrained weights."""
@@ -91,12 +112,22 @@ class Features:
         ]
         return Vectors(torch.cat(parts, dim=1) if parts[1:] else parts[0])
 
-    def take_frozen_outputs(self) -> dict[Modality, FrozenOutputs]:
-        """Hand over the largest caches, so that they are freed before the largest training."""
+    def frozen_outputs(self) -> dict[Modality, FrozenOutputs]:
+        """What the blocks below top's make of every row, for the backbones that can resume."""
+        caches = {}
         for modality in self.backbone_names:
             self._embedded(modality, joined=True)
-        caches, self._frozen = self._frozen, {}
+            if (key := self._frozen_key(modality)) not in self._frozen:
+                self.forget_frozen_outputs(modality)
+                self._embed(modality, joined=True, record=True)
+            if cache := self._frozen[key]:
+                caches[modality] = cache
         return caches
+
+    def forget_frozen_outputs(self, only: Modality | None = None) -> None:
+        """They are the largest caches, so they are freed before the largest training."""
+        for key in [key for key in self._frozen if only in (None, key[0])]:
+            del self._frozen[key]
 
     def top_blocks(self, modality: Modality) -> int:
         """How many of a backbone's blocks top trains."""
@@ -149,24 +180,36 @@ class Features:
                 inputs = backbone.adapted(inputs, self.hardware) if is_tuned else inputs
             return Encoded(preprocessor, inputs)
 
-        return self.cache.once(("inputs", modality, is_tuned), encode)
+        return self.once(("inputs", modality, is_tuned), encode)
 
     def _embedded(self, modality: Modality, joined: bool) -> Tensor:
-        """The same pass records the frozen blocks' output, if top is to run."""
-        backbone, inputs = self._backbone(modality)[0], self._read(modality, joined).inputs
+        self._read(modality, joined)
         is_tuned = self._is_as_tuned(modality, joined)
+        record = is_tuned and "top" in self._recipe.methods
+        return self.once(
+            ("embeddings", modality, is_tuned), lambda: self._embed(modality, joined, record)
+        )
 
-        def embed() -> Tensor:
-            cache = None
-            if is_tuned and "top" in self._recipe.methods:
-                frozen = len(backbone.blocks) - self.top_blocks(modality)
-                if cache := FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware):
-                    self._frozen[modality] = cache
-            with cache.recording() if cache else nullcontext():
-                rows = np.arange(len(self._examples))
-                return outputs_of(backbone, inputs, rows, self.hardware, "embedding")
+    def _embed(self, modality: Modality, joined: bool, record: bool) -> Tensor:
+        """The same pass can record the frozen blocks' output."""
+        backbone, inputs = self._backbone(modality)[0], self._read(modality, joined).inputs
+        cache, rows = None, np.arange(len(self._examples))
+        if record:
+            frozen = len(backbone.blocks) - self.top_blocks(modality)
+            cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
+        with cache.recording() if cache else nullcontext():
+            embeddings = outputs_of(backbone, inputs, rows, self.hardware, "embedding")
+        if record:
+            self._frozen[self._frozen_key(modality)] = cache
+        return embeddings
 
-        return self.cache.once(("embeddings", modality, is_tuned), embed)
+    def _frozen_key(self, modality: Modality) -> tuple[Hashable, ...]:
+        return modality, self.top_blocks(modality), self._reading, self.hardware
+
+    @property
+    def _reading(self) -> Hashable:
+        recipe = self._recipe
+        return *self.backbone_names.values(), recipe.max_tokens, recipe.windows, recipe.image_size
 
     def _is_as_tuned(self, modality: Modality, joined: bool) -> bool:
         """Whether these are the inputs of top and full. Only pairs have others."""
@@ -178,28 +221,31 @@ class Features:
         return self._backbone_tokenizer()
 
     def _backbone_tokenizer(self) -> BackboneTokenizer:
-        name = self.backbone_names["text"]
+        name, folder = self.backbone_names["text"], self._folder("text", weights=False)
         return self.cache.loaded(
-            "tokenizer", lambda: BackboneTokenizer.of_backbone(hub.fetch(name, weights=False), name)
+            ("tokenizer", name), lambda: BackboneTokenizer.of_backbone(folder, name)
         )
 
+    def _folder(self, modality: Modality, *, weights: bool) -> Path:
+        name = self.backbone_names[modality]
+        return self.cache.loaded((name, weights), lambda: hub.fetch(name, weights=weights))
+
     def _backbone(self, modality: Modality) -> tuple[Backbone, Preprocessor]:
-        return self.cache.loaded(("backbone", modality), lambda: self._load_backbone(modality))
+        key = "backbone", modality, self._reading
+        return self.cache.loaded(key, lambda: self._load_backbone(modality))
 
     def _load_backbone(self, modality: Modality) -> tuple[Backbone, Preprocessor]:
         name, recipe = self.backbone_names[modality], self._recipe
         loaded: tuple[Backbone, Preprocessor]
         with backbones.explaining_faults(name, modality):
             if modality == "text":
-                tokenizer, folder = self._backbone_tokenizer(), hub.fetch(name, weights=True)
+                tokenizer, folder = self._backbone_tokenizer(), self._folder("text", weights=True)
                 loaded = text.load_pretrained(
                     folder, name, tokenizer, recipe.max_tokens, recipe.windows
                 )
             else:
-                side, folder = (
-                    pixels.typical_side(self._cells("image")),
-                    hub.fetch(name, weights=True),
-                )
+                folder = self._folder("image", weights=True)
+                side = pixels.typical_side(self._cells("image"))
                 loaded = vision.load_pretrained(folder, name, side, recipe.image_size)
         loaded[0].requires_grad_(False).to(self.hardware.device)
         return loaded

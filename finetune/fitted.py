@@ -1,6 +1,9 @@
 """What a method hands back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Self
 
 from torch import Tensor
 
@@ -25,6 +28,23 @@ class Search:
 
     trials: list[Trial] = field(default_factory=list)
     chosen: int = 0
+    is_by_loss: bool = False
+    """A loss that is smooth in the setting shows the way better than a few rows' score."""
+    is_cut_short: bool = False
+
+    @classmethod
+    def pooled(cls, searches: Sequence[Self], metric: str) -> Self:
+        """The mean of each fold's search. One that gave up early goes on as it ended."""
+        pooled = cls(
+            is_by_loss=searches[0].is_by_loss,
+            is_cut_short=any(search.is_cut_short for search in searches),
+        )
+        longest = max(searches, key=lambda search: len(search.trials))
+        for place, trial in enumerate(longest.trials):
+            alike = [search.trials[: place + 1][-1] for search in searches]
+            score, loss = fmean(t.score for t in alike), fmean(t.loss for t in alike)
+            pooled.add(trial.choice, Judgement(score, loss, metric))
+        return pooled
 
     @property
     def choice(self) -> Choice:
@@ -34,7 +54,8 @@ class Search:
         """Record a trial, and choose it if it is the best so far. Return whether it is."""
         self.trials.append(Trial(choice, judgement.score, judgement.loss))
         best = self.trials[self.chosen]
-        if judgement.rank > Judgement(best.score, best.loss, judgement.metric).rank:
+        is_ahead = judgement.rank > Judgement(best.score, best.loss, judgement.metric).rank
+        if judgement.loss < best.loss if self.is_by_loss else is_ahead:
             self.chosen = len(self.trials) - 1
         return self.chosen == len(self.trials) - 1
 
@@ -42,7 +63,7 @@ class Search:
 @dataclass(frozen=True)
 class Epoch:
     number: float
-    """The epochs done by this check, which may end in a half."""
+    """The epochs done by this check, which need not be whole."""
     train_loss: float | None
     validation_loss: float
     validation_score: float
@@ -54,6 +75,7 @@ class History:
     schedule: Schedule
     epochs: list[Epoch]
     best_epoch: float
+    is_cut_short: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,3 +87,14 @@ class Fitted:
     search: Search | None = None
     history: History | None = None
     needs_calibration: bool = True
+
+    @property
+    def choice(self) -> Choice:
+        """All that was chosen on the validation rows."""
+        epochs: Choice = {"epochs": self.history.best_epoch} if self.history else {}
+        return (self.search.choice if self.search else {}) | epochs
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the time limit ended its search or its training."""
+        return any(part.is_cut_short for part in (self.search, self.history) if part)

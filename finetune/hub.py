@@ -1,9 +1,11 @@
 """A model's name or path becomes a local folder."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from topwork.finetune import deadline
 from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.events import stage
 
@@ -14,7 +16,10 @@ WEIGHT_FORMATS = ["model*.safetensors", "pytorch_model*.bin"]
 
 
 def fetch(name: str, *, weights: bool) -> Path:
-    """The folder that holds a model's settings and tokenizer, and its weights if asked."""
+    """The folder that holds a model's settings and tokenizer, and its weights if asked.
+
+    A Hub name may end in @REVISION.
+    """
     if (local := Path(name).expanduser()).is_dir():
         if not (local / "config.json").is_file():
             raise InputError(
@@ -22,17 +27,23 @@ def fetch(name: str, *, weights: bool) -> Path:
                 "Give a folder that transformers or timm saved."
             )
         return local
-    repository = _repository(name)
+    repository, _, revision = name.partition("@")
+    download = partial(_download, _repository(repository), revision or None)
     if not weights:
-        return _download(repository, SETTINGS_FILES)
+        return download(SETTINGS_FILES)
     for pattern in WEIGHT_FORMATS:
-        folder = _download(repository, [*SETTINGS_FILES, pattern])
+        folder = download([*SETTINGS_FILES, pattern])
         if any(folder.glob(pattern)):
             return folder
     raise InputError(
         f'No weights of "{name}" could be downloaded. Check the network, '
         "or give --backbone a model with PyTorch weights or a local folder."
     )
+
+
+def revision_of(folder: Path) -> str | None:
+    """The commit that a folder in the Hub's cache holds."""
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -53,17 +64,25 @@ def _repository(name: str) -> str:
     return config.hf_hub_id if config and config.hf_hub_id else name
 
 
-def _download(repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, is_offline_mode, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        with stage(f"fetching {repository}", 1), disable_progress_bars():
+        with stage(f"fetching {repository}", 1), disable_progress_bars(), deadline.paused():
             folder = snapshot_download(
-                repository, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES
+                repository,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=OTHER_RUNTIMES,
             )
     except (OSError, errors.HFValidationError) as error:
         reason = error.__cause__ or error
+        if is_offline_mode():
+            raise InputError(
+                f'"{repository}" is not on this machine, and HF_HUB_OFFLINE is set. Fetch it with '
+                "topwork backbones download, or give --backbone a local folder."
+            ) from error
         if isinstance(reason, errors.HfHubHTTPError | errors.HFValidationError):
             raise InputError(
                 f'The backbone "{repository}" is neither a folder nor a model that the Hugging '

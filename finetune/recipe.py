@@ -18,15 +18,18 @@ def _as_sequence(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
-def _path_as_text(value: object) -> object:
-    return str(value) if isinstance(value, PurePath) else value
+def _as_assignments(value: object) -> object:
+    """A table of options and their values, as they would be typed on the command line."""
+    if isinstance(value, Mapping):
+        return [f"{name}={_as_typed(values)}" for name, values in value.items()]
+    return _as_sequence(value)
 
 
 def _as_typed(value: object) -> object:
     """What a Python caller means, as it would be typed on the command line."""
     if isinstance(value, list | tuple):
         return ",".join("" if part is None else str(part) for part in value)
-    return str(value) if isinstance(value, int) else value
+    return str(value) if isinstance(value, int | PurePath) else value
 
 
 def _split_at_commas(value: object) -> object:
@@ -100,10 +103,10 @@ class Recipe(BaseModel):
     """The share of rows held out to score on. Default: 0.1, up to 0.2 of a small set."""
 
     methods: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """The methods to run, joined by commas. Default: all."""
-    backbone: Annotated[str | None, BeforeValidator(_path_as_text)] = None
-    """A transformers or timm model, by Hub name or folder. Default: MiniLM-L6 or DINOv2-small."""
-    image_backbone: Annotated[str | None, BeforeValidator(_path_as_text)] = None
+    """The methods to run, joined by commas. Default: all but lora and scratch."""
+    backbone: Typed = None
+    """A transformers or timm model, or several to rank, joined by commas. Default: by the data."""
+    image_backbone: Typed = None
     """The model for the images, where rows have text too."""
     tokenizer: str | None = None
     """A tiktoken encoding or model name for the baselines. Default: the backbone's tokenizer."""
@@ -117,9 +120,9 @@ class Recipe(BaseModel):
     """Also crop and mirror training images. Leave it off if edges or direction carry meaning."""
 
     epochs: Count | None = None
-    """Train mlp, top and full for exactly this many epochs. Default: while it helps."""
+    """Train mlp and the backbones for exactly this many epochs. Default: while it helps."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The learning rate of mlp, top and full. Default: by method and backbone."""
+    """The learning rate of mlp and the backbones. Default: by method and backbone."""
     batch_size: Count | None = None
     """Rows in a training step. Default: by the number and length of rows."""
     weight_decay: Strength = 0.01
@@ -130,8 +133,17 @@ class Recipe(BaseModel):
     """An L2 penalty on the same weights. Default: searched for linear and probe, else none."""
     top_blocks: Count | None = None
     """The blocks that top trains. Default: a third of the backbone's."""
+    lora_rank: Count = 8
+    """The rank of lora's adapters."""
     mlp_widths: Annotated[tuple[Count, ...], CommaSeparated, Field(min_length=1)] = (256,)
     """The widths of mlp's hidden layers, joined by commas."""
+
+    time_limit: Annotated[float, Field(gt=0)] | None = None
+    """Finish within this many seconds, downloads aside, and put any spare time to use."""
+    search: Annotated[tuple[str, ...], BeforeValidator(_as_assignments)] = ()
+    """OPTION=A,B,C tries each value of a numeric option on validation rows; repeatable."""
+    refit: bool | Literal["all"] = False
+    """Train the best method again with the validation rows; with "all", the test rows too."""
 
     repeats: Count = 1
     """Run this many splits and training seeds, to show how much each moves the score."""

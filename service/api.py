@@ -1,5 +1,6 @@
 """The public functions. The command line is a thin layer over these."""
 
+import math
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from topwork.finetune import deadline
 from topwork.finetune.data import labelled
 from topwork.finetune.errors import InputError, first_line, quoted
 from topwork.finetune.events import collecting_notices
@@ -18,7 +20,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.service import methods
 from topwork.service.batch.predict import check_output, labelled_table
 from topwork.service.batch.writers import write_table
-from topwork.service.comparison import evaluation, folder
+from topwork.service.comparison import evaluation, folder, timetable
 from topwork.service.comparison.results import Evaluation, Plan, Results
 from topwork.service.comparison.study import Study
 from topwork.service.report import terminal, writing
@@ -49,13 +51,12 @@ class Run:
         return self.results.verdict
 
     def load(self, method: str | None = None) -> Model:
-        """The best model, or the named method's."""
+        """The best model, or the named method's, or the one called "refit"."""
         name, recipe = method or self.best, Recipe.from_options(self.results.recipe)
-        if name not in self.results.scored:
-            raise InputError(
-                f'This run has no model "{name}". It has {quoted(self.results.scored)}.'
-            )
-        path = self.folder / self.results.scored[name].model
+        known = [*self.results.scored, *[folder.REFIT] * bool(self.results.refit)]
+        if name not in known:
+            raise InputError(f'This run has no model "{name}". It has {quoted(known, len(known))}.')
+        path = self.folder / folder.MODELS / name
         return methods.load(path, device=recipe.device, precision=recipe.precision)
 
 
@@ -74,12 +75,17 @@ def compare(
     """Train every method on one split and write a run folder. `options` are those of Recipe."""
     path = _path(out) or folder.default_for(data, overwrite=overwrite)
     folder.check(path, overwrite=overwrite)
-    with collecting_notices() as notices, showing_progress(quiet=quiet):
-        study = _prepare(data, validation, test, _recipe(config, options))
+    recipe = _recipe(config, options)
+    seconds = (recipe.time_limit or math.inf) - deadline.spent() - timetable.SECONDS_TO_EXIT
+    with deadline.within(seconds), collecting_notices() as notices, showing_progress(quiet=quiet):
+        study = _prepare(data, validation, test, recipe)
+        planned = study.plan(notices)
         if not quiet:
-            terminal.show_plan(study.plan(notices))
-        study.prepare(_path(against))
+            terminal.show_plan(planned)
+        study.prepare(_path(against), folder.kept_setup(path, planned))
         with folder.drafting(path, overwrite=overwrite) as draft:
+            if recipe.time_limit:
+                folder.keep_setup(path, planned, study.setup)
             results = study.run(draft, notices)
             writing.finish(draft, results)
     if not quiet:

@@ -5,25 +5,37 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from topwork.baselines import constant, knn, linear, mlp, trees
+from topwork.baselines import constant, knn, linear, mlp, scratch, trees
 from topwork.finetune import model_folder
 from topwork.finetune.errors import InputError, listed, suggestion
 from topwork.finetune.examples import Roles, Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.hardware import Hardware
-from topwork.finetune.methods import full, probe, svm, top
+from topwork.finetune.methods import full, lora, probe, svm, top
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Device, Precision, Recipe
 from topwork.finetune.tasks import Task
 from topwork.service.comparison.folder import best_model_of
 from topwork.service.comparison.results import Family
 
+PENALTIES = ("l1", "l2")
+READING = ("max_tokens", "windows", "image_size")
+STEPPING = (*PENALTIES, "epochs", "learning_rate", "batch_size", "weight_decay")
+TUNING = (*READING, *STEPPING)
+
 
 class Method(NamedTuple):
     family: Family
-    fit: Callable[[Features, Split, Task, Recipe], Fitted]
+    fit: Callable[[Features, Split, Task, Recipe, Choice], Fitted]
     build: model_folder.Build
+    options: tuple[str, ...] = ()
+    """Those of Recipe's numbers that change it."""
+    is_solved: bool = False
+    """Whether it is quick enough to cross-validate."""
+    epoch_cost: float = 0.0
+    """The time of an epoch, in passes over the same rows through the frozen backbones."""
+    is_on_request: bool = False
     needs_table: bool = False
     holds: str | None = None
     """What its model keeps of single rows."""
@@ -39,17 +51,34 @@ class Method(NamedTuple):
 
 # Cheapest first: they run in this order, and a tie goes to the earlier.
 METHODS = {
-    "constant": Method("baseline", constant.fit, constant.build),
-    "linear": Method("baseline", linear.fit, linear.build),
+    "constant": Method("baseline", constant.fit, constant.build, is_solved=True),
+    "linear": Method("baseline", linear.fit, linear.build, PENALTIES, is_solved=True),
     "knn": Method(
-        "baseline", knn.fit, knn.build, holds="the features and label of every training row"
+        "baseline",
+        knn.fit,
+        knn.build,
+        is_solved=True,
+        holds="the features and label of every training row",
     ),
-    "mlp": Method("baseline", mlp.fit, mlp.build),
+    "mlp": Method("baseline", mlp.fit, mlp.build, (*STEPPING, "mlp_widths")),
     "trees": Method("baseline", trees.fit, trees.build, needs_table=True),
-    "probe": Method("frozen", probe.fit, probe.build),
-    "svm": Method("frozen", svm.fit, svm.build, holds="the features of up to 4,096 training rows"),
-    "top": Method("fine-tuned", top.fit, top.build),
-    "full": Method("fine-tuned", full.fit, full.build),
+    "probe": Method("frozen", probe.fit, probe.build, (*READING, *PENALTIES), is_solved=True),
+    "svm": Method(
+        "frozen",
+        svm.fit,
+        svm.build,
+        READING,
+        is_solved=True,
+        holds="the features of up to 4,096 training rows",
+    ),
+    "top": Method("fine-tuned", top.fit, top.build, (*TUNING, "top_blocks"), epoch_cost=1.2),
+    "lora": Method(
+        "fine-tuned", lora.fit, lora.build, (*TUNING, "lora_rank"), epoch_cost=3, is_on_request=True
+    ),
+    "full": Method("fine-tuned", full.fit, full.build, TUNING, epoch_cost=3),
+    "scratch": Method(
+        "untrained", scratch.fit, scratch.build, TUNING, epoch_cost=3, is_on_request=True
+    ),
 }
 BUILDERS = {name: method.build for name, method in METHODS.items()}
 
@@ -66,11 +95,19 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def to_run(named: Sequence[str], roles: Roles) -> tuple[str, ...]:
-    """The methods that the user named, or else all but those for a table that is not there."""
-    names = named or [n for n, m in METHODS.items() if not (m.needs_table and m.obstacle(roles))]
+    """The methods that the user named, or else the usual ones for these columns."""
+    names = named or [
+        name
+        for name, method in METHODS.items()
+        if not (method.is_on_request or (method.needs_table and method.obstacle(roles)))
+    ]
     if all(obstacles := [METHODS[name].obstacle(roles) for name in names]):
         raise InputError(f"{listed(names)} cannot run: {obstacles[0]}. Name another method.")
     return tuple(names)
+
+
+def runnable(names: Sequence[str], roles: Roles) -> dict[str, Method]:
+    return {name: METHODS[name] for name in names if not METHODS[name].obstacle(roles)}
 
 
 def load(

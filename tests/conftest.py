@@ -1,8 +1,11 @@
+import itertools
+
 import pytest
 from hypothesis import settings
 
 import topwork
 from tests import samples
+from topwork.finetune.tasks import Judgement
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -27,6 +30,13 @@ def train(tmp_path, tiny_text_backbone):
     return compare
 
 
+@pytest.fixture
+def keep_last_epoch(monkeypatch):
+    """Otherwise the untouched epoch 0 may win, and nothing would be seen to move."""
+    later = itertools.count()
+    monkeypatch.setattr(Judgement, "rank", property(lambda _: (next(later), 0)))
+
+
 @pytest.fixture(scope="session")
 def text_run(tmp_path_factory):
     """Every method, with the default backbone. Noisy labels leave fine-tuning work to do."""
@@ -37,4 +47,10 @@ def text_run(tmp_path_factory):
 @pytest.fixture(scope="session")
 def image_run(tmp_path_factory):
     data = samples.noisy(samples.pictures(), 0.3)
-    return topwork.compare(data, out=tmp_path_factory.mktemp("image") / "run", epochs=2, **ON_CPU)
+    return topwork.compare(
+        data,
+        out=tmp_path_factory.mktemp("image") / "run",
+        epochs=2,
+        validation_share=0.25,
+        **ON_CPU,
+    )

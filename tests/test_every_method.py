@@ -17,7 +17,7 @@ from tests import samples
 from topwork.finetune.data import sources
 from topwork.service import methods
 
-METHODS = [name for name, method in methods.METHODS.items() if not method.needs_table]
+METHODS = [n for n, m in methods.METHODS.items() if not (m.needs_table or m.is_on_request)]
 
 every_method = pytest.mark.parametrize("method", METHODS)
 BF16_TOLERANCE = 0.05

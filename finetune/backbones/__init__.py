@@ -8,14 +8,11 @@ from safetensors import SafetensorError
 from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import TimmBackbone, TransformersVisionBackbone
+from topwork.finetune.catalogue import named_in, small_and_large
 from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.examples import Modality
 from topwork.finetune.recipe import Recipe
 
-DEFAULTS: dict[Modality, str] = {
-    "text": "sentence-transformers/all-MiniLM-L6-v2",
-    "image": "facebook/dinov2-small",
-}
 KINDS: dict[str, type[Backbone]] = {
     "text": TextBackbone,
     "timm": TimmBackbone,
@@ -24,10 +21,21 @@ KINDS: dict[str, type[Backbone]] = {
 
 
 def names_for(modalities: Collection[Modality], recipe: Recipe) -> dict[Modality, str]:
-    """--backbone is the text's, or the images' where there is no text."""
-    for_images = recipe.image_backbone or (None if "text" in modalities else recipe.backbone)
-    given = {"text": recipe.backbone, "image": for_images}
-    return {name: given[name] or DEFAULTS[name] for name in DEFAULTS if name in modalities}
+    """The first that the recipe names, or else the small one for English text or for images."""
+    return {
+        modality: (named_in(getattr(recipe, option)) or [_usual(modality)])[0]
+        for modality, option in options_for(modalities, recipe).items()
+    }
+
+
+def options_for(modalities: Collection[Modality], recipe: Recipe) -> dict[Modality, str]:
+    """The option that names each backbone. --backbone is the images' where there is no text."""
+    has_own = recipe.image_backbone or "text" in modalities
+    options: dict[Modality, str] = {
+        "text": "backbone",
+        "image": "image_backbone" if has_own else "backbone",
+    }
+    return {modality: option for modality, option in options.items() if modality in modalities}
 
 
 @contextmanager
@@ -39,5 +47,9 @@ def explaining_faults(name: str, modality: Modality) -> Iterator[None]:
     except (*INCOMPATIBLE, OSError, KeyError, SafetensorError) as error:
         raise InputError(
             f'"{name}" cannot serve as a backbone for {modality} ({first_line(error)}). '
-            f"Give --backbone another model, such as {DEFAULTS[modality]}."
+            f"Give --backbone another model, such as {_usual(modality)}."
         ) from error
+
+
+def _usual(modality: Modality) -> str:
+    return small_and_large("English text" if modality == "text" else "images")[0].name

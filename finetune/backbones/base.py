@@ -1,5 +1,6 @@
 """A pretrained network, seen as a stack of blocks and a pooling."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,10 +9,13 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from topwork.finetune.encoding.inputs import Batch, Inputs, Settings
 from topwork.finetune.hardware import Hardware
 
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's: batches of text keep changing shape, and with it top took four times as long."""
 INCOMPATIBLE = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError)
 """What an architecture raises when it is asked for something that it cannot do."""
 
@@ -21,6 +25,7 @@ class Backbone(nn.Module, ABC):
 
     kind: ClassVar[str]
     model: Any
+    is_pretrained = True
 
     @classmethod
     @abstractmethod
@@ -51,6 +56,17 @@ class Backbone(nn.Module, ABC):
                 rates[weight] = highest * slowing**depth
         return rates
 
+    def untrained(self) -> Self:
+        """The same architecture, with the random weights that its library would start from."""
+        fresh = self._new_model().state_dict()
+        twin = copy.deepcopy(self)
+        twin.model.load_state_dict({name: fresh[name] for name in twin.model.state_dict()})
+        twin.is_pretrained = False
+        return twin
+
+    def _new_model(self) -> Any:
+        return type(self.model)(copy.deepcopy(self.model.config))
+
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
         """The inputs, set to make the fastest batches that this backbone reads correctly."""
         return inputs
@@ -75,7 +91,11 @@ class Backbone(nn.Module, ABC):
     def train(self, mode: bool = True) -> Self:
         # Dropout is slow and the inputs are noisy already. BatchNorm keeps its pretrained
         # statistics, so that the solved head stays valid and a batch may have one row.
-        return super().train(False)
+        super().train(False)
+        for module in () if self.is_pretrained else self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.training = mode
+        return self
 
 
 def agree(ours: Tensor, plain: Tensor) -> bool:

@@ -10,10 +10,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from topwork.finetune import hub
 from topwork.finetune.backbones.base import (
+    ATTENTION_KERNELS,
     INCOMPATIBLE,
     Backbone,
     agree,
@@ -27,8 +28,6 @@ from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's: batches of text keep changing shape, and with it top took four times as long."""
 DEFAULT_MAX_TOKENS = 256
 MASKED = -3e4
 """Finite even in fp16, so that no attention kernel has to subtract infinities."""

@@ -80,7 +80,7 @@ class VisionBackbone(Backbone):
     @contextmanager
     def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
         # Folding takes many small operations, which may cost a GPU more than they save.
-        can_fold = hardware.device.type == "cpu" and self._has_batch_norm()
+        can_fold = hardware.device.type == "cpu" and self.is_pretrained and self._has_batch_norm()
         with (
             super().prepared_to_train(inputs, hardware),
             folded_batch_norms(self, inputs.batch(np.arange(1))) if can_fold else nullcontext(),
@@ -125,8 +125,7 @@ class TimmBackbone(VisionBackbone):
         import timm
 
         config = hub.read_settings(folder / "config.json")
-        is_fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
-        resized = {"img_size": settings["side"]} if is_fixed else {}
+        resized = _resizing(config, settings["side"])
         model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **resized)
         backbone = cls(model.eval(), settings)
         backbone.config = config
@@ -146,6 +145,12 @@ class TimmBackbone(VisionBackbone):
         (folder / "config.json").write_text(json.dumps(saved, indent=2))
         save_file(self._plain_weights(), folder / "model.safetensors")
         return self.settings
+
+    def _new_model(self) -> Any:
+        import timm
+
+        options = self.config.get("model_args", {}) | _resizing(self.config, self.settings["side"])
+        return timm.create_model(self.config["architecture"], **options | {"num_classes": 0})
 
     def embed(self, pixels: Tensor) -> Tensor:
         embeddings: Tensor = self.model(pixels)
@@ -198,6 +203,12 @@ class TransformersVisionBackbone(VisionBackbone):
             return states.mean((2, 3)) if pooled is None else pooled.flatten(1)
         # The summary token and the mean of the patches each know things that the other does not.
         return torch.cat([states[:, 0] if pooled is None else pooled, states[:, 1:].mean(1)], dim=1)
+
+
+def _resizing(config: Settings, side: int) -> Settings:
+    """Some timm models are built for one size."""
+    is_fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
+    return {"img_size": side} if is_fixed else {}
 
 
 def load_pretrained(

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from topwork.finetune import tasks
 from topwork.finetune.data import columns, dates, image_paths, leaks, numbers, roles, sources
-from topwork.finetune.data.split import linked, make_split
+from topwork.finetune.data.split import has_few_rows, linked, make_split, turns_of
 from topwork.finetune.data.usable import usable
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
@@ -36,10 +36,12 @@ class Labelled:
     task: Task
     sources: Sequence[Examples]
     """As the user gave them."""
+    has_few_rows: bool = False
+    """If so, methods are cross-validated, and in the end trained on the validation rows too."""
 
     @property
     def left_out(self) -> int:
-        return sum(map(len, self.sources)) - len(self.examples)
+        return sum(map(len, self.sources)) - sum(map(len, self.split))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -66,6 +68,15 @@ class Labelled:
         """The rows of one part of the split, with all the columns that their source had."""
         source = self.sources[self.examples.facts["origin"][part[0]].as_py()]
         return source.take(self.examples.fact("row")[part])
+
+    def with_share(self, share: float, seed: int) -> "Labelled":
+        """With about this share of the training rows, and some of each stratum.
+
+        Under one seed, each share holds the smaller ones.
+        """
+        train = self.split.train
+        turns = turns_of(self.task.strata(self.examples.fact("label")[train]), seed)
+        return replace(self, split=self.split._replace(train=train[turns < share]))
 
     def resplit(self, recipe: Recipe) -> "Labelled":
         return _cut(self.examples, self.roles, type(self.task), self.sources, recipe)
@@ -113,7 +124,8 @@ def _cut(
     labels, times = examples.fact("label"), examples.fact("time") if assigned.time else None
     split = make_split(kind.strata(labels), groups, examples.parts, recipe, times)
     task = kind.from_labels(labels[split.train], assigned.labels, recipe)
-    return Labelled(examples, assigned, split, task, given)
+    is_few = has_few_rows(split, examples.parts, task.width, recipe)
+    return Labelled(examples.with_facts(bond=groups), assigned, split, task, given, is_few)
 
 
 def _check_pattern(source: Examples, assigned: Roles, pattern: str) -> None:

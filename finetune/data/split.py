@@ -14,6 +14,9 @@ ENOUGH_HELD_OUT = 200
 """Under this many rows a score is mostly noise, so a small set holds out up to a fifth."""
 MOST_HELD_OUT = {"validation": 5_000, "test": 20_000}
 """More rows than these would change no choice and hardly narrow an interval."""
+FOLDS = 5
+FEW_ROWS_OF_AN_OUTPUT, MOST_FEW_ROWS = 20, 2_000
+"""Within both, validation rows are too few to choose by and too dear to keep out of training."""
 
 
 def linked(keys: Sequence[np.ndarray]) -> np.ndarray:
@@ -63,6 +66,31 @@ def make_split(
             )
         given[part], pool = pool[held], pool[~held]
     return Split(pool, given["validation"], given["test"])
+
+
+def has_few_rows(split: Split, parts: np.ndarray, outputs: int, recipe: Recipe) -> bool:
+    """Never where the user said how to validate."""
+    is_directed = recipe.time or recipe.validation_share or (parts == "validation").any()
+    rows = len(split.train) + len(split.validation)
+    return not is_directed and rows <= min(MOST_FEW_ROWS, FEW_ROWS_OF_AN_OUTPUT * outputs)
+
+
+def folds_of(split: Split, strata: np.ndarray, groups: Rows, seed: int) -> list[Split]:
+    """The split itself, and then others that each validate on a part of its training rows."""
+    train, everything = split.train, np.concatenate([split.train, split.validation])
+    _, first, group_of = np.unique(groups[train], return_index=True, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), strata[train][first]))
+    turns = (order.argsort() % (FOLDS - 1))[group_of]
+    held = (train[turns == turn] for turn in np.unique(turns))
+    return [split, *(Split(np.setdiff1d(everything, rows), rows, split.test) for rows in held)]
+
+
+def turns_of(strata: np.ndarray, seed: int) -> np.ndarray:
+    """Each row's place in a shuffle of its stratum, from 0 to under 1. Every stratum has a 0."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
+    counts, turns = np.bincount(strata), np.empty(len(strata))
+    turns[order] = np.arange(len(strata)) - (counts.cumsum() - counts)[strata[order]]
+    return np.asarray(turns / counts[strata])
 
 
 def _default_size(part: str, rows: int) -> float:

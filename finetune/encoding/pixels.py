@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from topwork.finetune import deadline
 from topwork.finetune.data import images
 from topwork.finetune.encoding.inputs import (
     Inputs,
@@ -90,6 +91,7 @@ class ImagePreprocessor(Preprocessor):
             return partial(self._decode, cells)
         reasons: dict[int, str] = {}
         for start in tracked("decoding images", range(0, len(cells), IMAGES_PER_CALL)):
+            deadline.check()
             rows = np.arange(start, min(start + IMAGES_PER_CALL, len(cells)))
             try:
                 store[torch.from_numpy(rows)] = self._decode(cells, rows)

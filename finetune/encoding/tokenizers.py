@@ -2,8 +2,9 @@
 
 import base64
 import json
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 import pyarrow as pa
 import tokenizers
 
-from topwork.finetune import hub
+from topwork.finetune import deadline, hub
 from topwork.finetune.errors import InputError, first_line, listed
 
 if TYPE_CHECKING:
@@ -95,8 +96,20 @@ class TiktokenTokenizer:
             )
         if encoding_name in ("gpt2", "r50k_base"):
             return cls._gpt2()
-        encoding = _download(encoding_name)
-        return cls(encoding.name, encoding._pat_str, encoding._mergeable_ranks)
+        return cls._kept(encoding_name)
+
+    @classmethod
+    def _kept(cls, name: str) -> Self:
+        """Kept under HF_HOME, so that one folder holds all that a machine with no network needs."""
+        from huggingface_hub import cached_assets_path
+
+        folder = cached_assets_path("topwork", "tiktoken", name)
+        with suppress(OSError, ValueError):  # It is not there, or was not written to its end.
+            return cls.load(folder)
+        encoding = _download(name)
+        tokenizer = cls(encoding.name, encoding._pat_str, encoding._mergeable_ranks)
+        tokenizer.save(folder)
+        return tokenizer
 
     @classmethod
     def _gpt2(cls) -> Self:
@@ -126,9 +139,11 @@ class TiktokenTokenizer:
 Tokenizer = BackboneTokenizer | TiktokenTokenizer
 
 
-def in_pieces(table: pa.Table) -> list[pa.Table]:
+def in_pieces(table: pa.Table) -> Iterator[pa.Table]:
     """Tokenizing a large table at once would take gigabytes."""
-    return [table[start : start + TEXTS_PER_CALL] for start in range(0, len(table), TEXTS_PER_CALL)]
+    for start in range(0, len(table), TEXTS_PER_CALL):
+        deadline.check()
+        yield table[start : start + TEXTS_PER_CALL]
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
@@ -139,7 +154,13 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 def _download(name: str) -> "tiktoken.Encoding":
     """tiktoken downloads with no time-out, so it does so in a thread that can be left behind."""
     import tiktoken
+    from huggingface_hub import is_offline_mode
 
+    if is_offline_mode() and "TIKTOKEN_CACHE_DIR" not in os.environ:
+        raise InputError(
+            f'The tiktoken vocabulary "{name}" is not on this machine, and HF_HUB_OFFLINE is set. '
+            f"Fetch it with topwork backbones download --tokenizer {name}."
+        )
     result: Future[tiktoken.Encoding] = Future()
 
     def get() -> None:
@@ -150,7 +171,8 @@ def _download(name: str) -> "tiktoken.Encoding":
 
     threading.Thread(target=get, daemon=True).start()
     try:
-        return result.result(DOWNLOAD_SECONDS)
+        with deadline.paused():
+            return result.result(DOWNLOAD_SECONDS)
     except (OSError, ValueError) as error:
         raise InputError(
             f'The tiktoken vocabulary "{name}" could not be downloaded ({type(error).__name__}). '

@@ -1,9 +1,11 @@
-"""What top and full share: train the backbones' unfrozen weights, starting from a solved head."""
+"""What top, lora and full share: train the unfrozen weights, starting from a solved head."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import ExitStack
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 
@@ -12,7 +14,8 @@ from topwork.finetune.encoding.inputs import Inputs
 from topwork.finetune.encoding.rows import Apart
 from topwork.finetune.examples import Modality, Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.hardware import Hardware
 from topwork.finetune.methods import probe
 from topwork.finetune.network import Encoders, Network
 from topwork.finetune.recipe import Recipe
@@ -37,41 +40,56 @@ def fine_tune(
     split: Split,
     task: Task,
     recipe: Recipe,
-    cached: Mapping[Modality, FrozenOutputs],
+    settled: Choice,
+    cached: Mapping[Modality, FrozenOutputs] = MappingProxyType({}),
+    haste: float = 1,
 ) -> Fitted:
-    start = probe.fit(features, split, task, recipe, joined=True)
+    """`haste` multiplies the backbones' learning rates, and leaves the head's."""
+    start = probe.fit(features, split, task, recipe, settled, joined=True)
     inputs, backbones = features.pretrained(split, joined=True).inputs, encoders.backbones
     head = copy.deepcopy(start.network.head)
     resumed = {name: cache.encoder(backbones[name]) for name, cache in cached.items()}
     network = Network(Encoders({**backbones, **resumed}), head)
-    lesson = features.lesson(Apart({**inputs.parts, **cached}), split, task)
-    with ExitStack() as stack:
-        for name, backbone in backbones.items():
-            stack.enter_context(backbone.prepared_to_train(inputs.parts[name], features.hardware))
+    lesson = features.lesson(Apart({**inputs.parts, **cached}), split, task, settled)
+    with prepared_to_train(encoders, inputs, features.hardware):
         rates = {w: rate for each in backbones.values() for w, rate in each.rates().items()}
         highest = max(rates.values())
         shares = {weight: rate / highest for weight, rate in rates.items()}
-        schedule = plan(
-            highest * (PAIR_RATE_SHARE if features.has_pairs else 1), inputs, split, recipe
-        )
+        shares |= dict.fromkeys(head.parameters(), 1 / haste)
+        rate = haste * highest * (PAIR_RATE_SHARE if features.has_pairs else 1)
+        schedule = plan(rate, inputs, split, recipe)
         history, outputs = train(
             network, lesson, schedule, recipe, features.hardware, start.outputs, shares
         )
     return replace(start, network=Network(encoders, head), outputs=outputs, history=history)
 
 
+@contextmanager
+def prepared_to_train(encoders: Encoders, inputs: Apart, hardware: Hardware) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, backbone in encoders.backbones.items():
+            stack.enter_context(backbone.prepared_to_train(inputs.parts[name], hardware))
+        yield
+
+
 def plan(rate: float, inputs: Inputs, split: Split, recipe: Recipe) -> Schedule:
     """`rate` is for the largest batches."""
-    rows = len(split.train)
-    size = min(BATCH_TOKENS / inputs.sizes[split.train].mean(), rows / FEWEST_BATCHES)
-    batch_size = int(np.clip(2 ** np.floor(np.log2(size)), *BATCH_SIZES))
-    # Fewer rows give a noisier gradient, which calls for shorter steps.
-    caution = min(1, (recipe.batch_size or batch_size) / BATCH_SIZES[1]) ** 0.5
+    batch_size = batch_size_for(inputs, split)
     return Schedule.planned(
         recipe,
-        rows,
+        len(split.train),
         batch_size=batch_size,
-        learning_rate=rate * caution,
+        learning_rate=rate * caution(recipe.batch_size or batch_size),
         steps=FEWEST_STEPS,
         epochs=FEWEST_EPOCHS,
     )
+
+
+def batch_size_for(inputs: Inputs, split: Split) -> int:
+    size = min(BATCH_TOKENS / inputs.sizes[split.train].mean(), len(split.train) / FEWEST_BATCHES)
+    return int(np.clip(2 ** np.floor(np.log2(size)), *BATCH_SIZES))
+
+
+def caution(batch_size: int) -> float:
+    """Fewer rows give a noisier gradient, which calls for shorter steps."""
+    return math.sqrt(min(1, batch_size / BATCH_SIZES[1]))

@@ -4,7 +4,7 @@ import copy
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import fine_tune
 from topwork.finetune.recipe import Recipe
@@ -13,6 +13,6 @@ from topwork.finetune.tasks import Task
 build = probe.build
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders).requires_grad_()
-    return fine_tune(encoders, features, split, task, recipe, cached={})
+    return fine_tune(encoders, features, split, task, recipe, settled)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from topwork.finetune import deadline
 from topwork.finetune.encoding.inputs import Settings, moved
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
@@ -55,9 +56,9 @@ def build(task: Task, settings: Settings) -> Head:
     return KernelHead(task, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     encoders, preprocessor, _ = features.pretrained(split)
-    lesson = features.lesson(features.embeddings(split), split, task)
+    lesson = features.lesson(features.embeddings(split), split, task, settled)
     train, validation = lesson.matrices(features.hardware)
     assert isinstance(train, Tensor)
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(recipe.seed))
@@ -66,17 +67,19 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
     def search_over(gammas: Sequence[float], rows: int) -> tuple[KernelHead, Tensor, Search]:
         search = Search()
         for gamma in tracked("solving", gammas):
-            for penalty, head in solve(
-                task, train[:rows], truth.take(torch.arange(rows)), gamma, PENALTIES
-            ):
+            some, penalties = truth.take(torch.arange(rows)), lesson.options("penalty", PENALTIES)
+            for penalty, head in solve(task, train[:rows], some, gamma, penalties):
+                deadline.check()
                 outputs = head(validation).cpu()
                 choice: Choice = {"gamma": gamma, "penalty": penalty, "rows": rows}
                 if search.add(choice, lesson.judge(outputs)):
                     best = copy.deepcopy(head), outputs
         return *best, search
 
-    head, outputs, search = search_over(GAMMAS, min(len(train), MOST_ROWS_TO_SEARCH_GAMMA))
-    if len(train) > MOST_ROWS_TO_SEARCH_GAMMA:
+    gammas = lesson.options("gamma", GAMMAS)
+    rows = min(len(train), MOST_ROWS_TO_SEARCH_GAMMA) if gammas[1:] else len(train)
+    head, outputs, search = search_over(gammas, rows)
+    if rows < len(train):
         head, outputs, final = search_over([head.settings["gamma"]], len(train))
         search = Search(search.trials + final.trials, len(search.trials) + final.chosen)
     return Fitted(preprocessor, Network(encoders, head), outputs, search)
@@ -104,6 +107,7 @@ def solve(
     gram, moments = kernel.zero_(), torch.zeros_like(head.weight)
     pieces = (each.split(ROWS_AT_ONCE) for each in (rows, targets, truth.weights))
     for some, their_targets, weights in zip(*pieces, strict=True):
+        deadline.check()
         mapped = torch.linalg.solve_triangular(root, head.kernel(head.scaler(some)).T, upper=False)
         weighted = mapped * weights
         gram.addmm_(weighted, mapped.T)

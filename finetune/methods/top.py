@@ -4,7 +4,7 @@ import copy
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
+from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import fine_tune
 from topwork.finetune.recipe import Recipe
@@ -13,10 +13,10 @@ from topwork.finetune.tasks import Task
 build = probe.build
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe) -> Fitted:
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders)
     for modality, backbone in encoders.backbones.items():
         for block in backbone.blocks[-features.top_blocks(modality) :]:
             block.requires_grad_()
     # The frozen blocks give the same output every epoch, so they run once where they can.
-    return fine_tune(encoders, features, split, task, recipe, features.take_frozen_outputs())
+    return fine_tune(encoders, features, split, task, recipe, settled, features.frozen_outputs())

@@ -1,13 +1,16 @@
 """Run a network over rows, with no gradients."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from topwork.finetune import deadline
 from topwork.finetune.encoding.inputs import Inputs, moved
 from topwork.finetune.errors import Diverged
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
+from topwork.finetune.training import memory
 from topwork.finetune.training.batching import longest_first
 
 CPU_BATCH_TOKENS = 1_024
@@ -16,21 +19,39 @@ GPU_BATCH_TOKENS = 32_768
 MOST_BATCH_ROWS = 1_024
 
 
-@torch.no_grad()
+def batch_tokens(hardware: Hardware) -> int:
+    return GPU_BATCH_TOKENS if hardware.is_cuda else CPU_BATCH_TOKENS
+
+
 def outputs_of(
     network: nn.Module, inputs: Inputs, rows: Rows, hardware: Hardware, stage: str | None = None
 ) -> Tensor:
     """The outputs in the order of `rows`, in fp32 on the CPU."""
     network.eval()
-    budget = GPU_BATCH_TOKENS if hardware.is_cuda else CPU_BATCH_TOKENS
+    budget = batch_tokens(hardware)
     batches = longest_first(inputs.sizes[rows], budget, MOST_BATCH_ROWS if inputs.can_pad else 1)
     outputs = None
-    with hardware.autocast():
+    with torch.no_grad(), hardware.autocast():
         for places in tracked(stage, batches) if stage else batches:
-            some = network(moved(inputs.batch(rows[places]), hardware.device))
+            deadline.check()
+            some = _forward(network, inputs, rows[places], hardware)
             if outputs is None:
                 outputs = torch.empty(len(rows), some.shape[1])
-            outputs[places] = some.float().cpu()
+            outputs[places] = some
     if outputs is None or not outputs.isfinite().all():
         raise Diverged(f"its outputs are not finite numbers in {hardware.precision}")
     return outputs
+
+
+def _forward(network: nn.Module, inputs: Inputs, rows: Rows, hardware: Hardware) -> Tensor:
+    """A batch that does not fit in memory is run in halves."""
+    try:
+        outputs: Tensor = network(moved(inputs.batch(rows), hardware.device))
+        return outputs.float().cpu()
+    except (RuntimeError, MemoryError) as error:
+        if not memory.ran_out(error) or len(rows) == 1:
+            raise
+    memory.release()
+    return torch.cat(
+        [_forward(network, inputs, half, hardware) for half in np.array_split(rows, 2)]
+    )

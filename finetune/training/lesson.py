@@ -1,15 +1,20 @@
 """What a method is asked to learn."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar, cast
 
 from torch import Tensor
 
 from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Inputs, moved
 from topwork.finetune.examples import Split
+from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.tasks import Judgement, Task, Truth
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,12 @@ class Lesson:
     truth: Truth
     split: Split
     task: Task
+    settled: Choice = field(default_factory=dict)
+    """The settings that an earlier fit chose, which are not to be searched again."""
+
+    def options(self, setting: str, usual: Sequence[T]) -> Sequence[T]:
+        """The values to try."""
+        return [cast(T, self.settled[setting])] if setting in self.settled else usual
 
     @cached_property
     def training(self) -> Truth:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from topwork.finetune import deadline
 from topwork.finetune.encoding.bags import Matrix, squared_norms
 from topwork.finetune.encoding.inputs import moved
 from topwork.finetune.events import tracked
@@ -45,8 +46,8 @@ def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column
     is_given = recipe.l2 is not None or recipe.l1 > 0
     penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
 
-    search, solutions = Search(), []
-    for l2 in tracked("solving", penalties):
+    search, solutions = Search(is_by_loss=True), []
+    for l2 in tracked("solving", lesson.options("l2", penalties)):
         if exact:
             exact.solve(head, l2)
         else:
@@ -54,11 +55,10 @@ def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column
         with torch.no_grad():
             outputs = head(validation).cpu()
         solutions.append((copy.deepcopy(head), outputs))
-        search.add({"l2": l2}, lesson.judge(outputs))
-        # The loss is smooth in the penalty, so it shows the way better than a few rows' score.
-        losses = [trial.loss for trial in search.trials]
-        search.chosen = losses.index(min(losses))
-        if search.chosen < len(losses) - 1:
+        if not search.add({"l2": l2}, lesson.judge(outputs)):
+            break
+        if deadline.left() < 0:
+            search.is_cut_short = True
             break
     return Solution(*solutions[search.chosen], search)
 
@@ -81,6 +81,7 @@ def minimise(
     )
 
     def objective() -> Tensor:
+        deadline.check()
         optimizer.zero_grad()
         weight = head.weight * gains if l1 else head.weight
         losses = task.loss(times(weight) + head.bias, truth.targets)

@@ -60,9 +60,15 @@ class Schedule:
 
     def is_enough(self, losses: Mapping[float, float]) -> bool:
         """Whether to stop, given the validation loss at each number of epochs checked so far."""
+        return self._gains_under(LEAST_GAIN, losses)
+
+    def has_stopped_gaining(self, losses: Mapping[float, float]) -> bool:
+        return self._gains_under(LEAST_GAIN / 8, losses)
+
+    def _gains_under(self, gain: float, losses: Mapping[float, float]) -> bool:
         *earlier, now = losses
         if now < self.fewest_epochs or not earlier:
             return False
         then = min(earlier, key=lambda epochs: abs(epochs - now * 2 / 3))
         lowest_then = min(losses[epochs] for epochs in earlier if epochs <= then)
-        return min(losses.values()) >= lowest_then * math.pow(1 - LEAST_GAIN, math.log2(now / then))
+        return min(losses.values()) >= lowest_then * math.pow(1 - gain, math.log2(now / then))

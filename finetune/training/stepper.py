@@ -3,20 +3,23 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from torch import Tensor
+from torch import Tensor, nn
 
-from topwork.finetune.encoding.inputs import Batch, moved
+from topwork.finetune.encoding.inputs import Inputs, Noise, moved
 from topwork.finetune.errors import Diverged
+from topwork.finetune.events import notice
+from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.training import memory
 from topwork.finetune.training.schedule import Schedule
 
 MOST_GRADIENT_NORM = 1.0
@@ -43,20 +46,26 @@ class Stepper:
         shares = {weight: shares.get(weight, 1.0) for weight in self.weights}
         self._network, self._task, self._schedule = network, task, schedule
         self._recipe, self._hardware, self._accelerator = recipe, hardware, _accelerator(hardware)
-        self._averages = [weight.detach().clone() for weight in self.weights]
+        self.state = [*self.weights, *_running_statistics(network)]
+        """All that training changes."""
+        self._averages = [each.detach().clone() for each in self.state]
+        self._rows_at_once, self._is_checkpointing = schedule.batch_size, False
         self._loss = torch.zeros((), device=hardware.device)
         self._steps = self._rows = 0
         optimizer = torch.optim.AdamW(_groups(shares, recipe.weight_decay), fused=True)
         self._optimizer = self._accelerator.prepare_optimizer(optimizer, device_placement=False)
 
-    def step(self, batch: Batch, truth: Truth) -> None:
-        device = self._hardware.device
-        with self._accelerator.autocast():
-            outputs = self._network(moved(batch, device))
-        targets, weights = moved(truth, device)
-        loss = weights @ self._task.loss(outputs, targets, LABEL_SMOOTHING)
-        # Dividing by the full batch size gives the rows of a short last batch no extra weight.
-        self._accelerator.backward(loss / self._schedule.batch_size + self._penalty())
+    def step(self, inputs: Inputs, truth: Truth, rows: Rows, noise: Noise | None = None) -> None:
+        """If memory runs out, the same step is taken again in a way that needs less."""
+        while True:
+            try:
+                loss = self._backward(inputs, truth, rows, noise)
+                break
+            except (RuntimeError, MemoryError) as error:
+                if not (memory.ran_out(error) and self._economise()):
+                    raise
+            self._optimizer.zero_grad()
+            memory.release()
         self._accelerator.clip_grad_norm_(self.weights, MOST_GRADIENT_NORM)
         for group in self._optimizer.param_groups:
             group["lr"] = group["share"] * self._schedule.rate_at(self._steps)
@@ -64,8 +73,8 @@ class Stepper:
         self._optimizer.zero_grad()
         self._steps += 1
         self._add_to_average()
-        self._loss += loss.detach()
-        self._rows += len(targets)
+        self._loss += loss
+        self._rows += len(rows)
         if self._steps % STEPS_BETWEEN_LOSS_READS == 0:
             self._checked_loss()
 
@@ -85,14 +94,42 @@ class Stepper:
         finally:
             self._swap()
 
+    def _backward(self, inputs: Inputs, truth: Truth, rows: Rows, noise: Noise | None) -> Tensor:
+        """Add up the gradients of the batch's pieces, and return their loss."""
+        device, total = self._hardware.device, torch.zeros_like(self._loss)
+        for start in range(0, len(rows), self._rows_at_once):
+            piece = rows[start : start + self._rows_at_once]
+            saving = memory.checkpointing(self._network) if self._is_checkpointing else None
+            with self._accelerator.autocast(), saving or nullcontext():
+                outputs = self._network(moved(inputs.batch(piece, noise), device))
+            targets, weights = moved(truth.take(piece), device)
+            loss = weights @ self._task.loss(outputs, targets, LABEL_SMOOTHING)
+            # Dividing by the full batch size gives the rows of a short last batch no extra weight.
+            share = loss / self._schedule.batch_size
+            self._accelerator.backward(share if start else share + self._penalty())
+            total += loss.detach()
+        return total
+
+    def _economise(self) -> bool:
+        """Return whether there was anything left to try."""
+        if self._rows_at_once > 1:
+            self._rows_at_once = math.ceil(self._rows_at_once / 2)
+            notice("Memory ran out, so each batch is trained on in pieces, to the same effect.")
+        elif not self._is_checkpointing and memory.trained_blocks(self._network):
+            self._is_checkpointing = True
+            notice("Memory ran out on single rows, so activations are computed twice, not kept.")
+        else:
+            return False
+        return True
+
     def _swap(self) -> None:
-        for weight, average in zip(self.weights, self._averages, strict=True):
+        for weight, average in zip(self.state, self._averages, strict=True):
             weight.data, average.data = average.data, weight.data
 
     @torch.no_grad()
     def _add_to_average(self) -> None:
         share = (AVERAGING_POWER + 1) / (AVERAGING_POWER + self._steps)
-        torch._foreach_lerp_(self._averages, self.weights, share)
+        torch._foreach_lerp_(self._averages, self.state, share)
 
     def _checked_loss(self) -> float:
         if not math.isfinite(loss := self._loss.item()):
@@ -122,6 +159,12 @@ def _groups(shares: Mapping[Tensor, float], weight_decay: float) -> list[dict[st
         {"params": weights, "share": share, "weight_decay": decay}
         for (share, decay), weights in alike.items()
     ]
+
+
+def _running_statistics(network: Network) -> list[Tensor]:
+    """Of the BatchNorm layers that learn them, which pretrained ones do not."""
+    norms = (m for m in network.train().modules() if isinstance(m, nn.BatchNorm2d) and m.training)
+    return [each for norm in norms for each in norm.buffers() if each.is_floating_point()]
 
 
 def _accelerator(hardware: Hardware) -> Accelerator:

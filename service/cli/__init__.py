@@ -2,11 +2,13 @@
 
 import io
 import sys
+import time
 from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 from pydantic import ValidationError
 
+from topwork.finetune import deadline
 from topwork.finetune.errors import InputError, NothingTrained, printable
 from topwork.finetune.recipe import explain
 from topwork.service.cli.commands import app
@@ -16,8 +18,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 when done, 2 when the input or options are at fault, and 1 for anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
+    # A time limit counts from the start of the process, which has done nothing but compute.
+    spent = time.process_time() if arguments is None else 0
     try:
-        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        with deadline.having_spent(spent):
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except CycloptsError as error:
         cause = error.__cause__
         return _fail(explain(cause) if isinstance(cause, ValidationError) else str(error), 2)

@@ -9,6 +9,7 @@ from cyclopts import App, Parameter
 import topwork
 from topwork.finetune.errors import counted
 from topwork.finetune.recipe import Device, Precision, Recipe
+from topwork.service.cli import backbones
 
 app = App(
     name="topwork",
@@ -17,6 +18,7 @@ app = App(
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
 )
+app.command(backbones.app)
 
 
 @Parameter(name="*", group="Files")
@@ -57,7 +59,7 @@ def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Option
 
     Args:
         data: A table (CSV, Excel, JSON, Parquet), a folder or archive, or hf://OWNER/NAME.
-        method: constant, linear, knn, mlp, trees, probe, svm, top or full.
+        method: constant, linear, knn, mlp, trees, probe, svm, top, lora, full or scratch.
     """
     from topwork.service.api import with_one_method
 

@@ -14,14 +14,15 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from topwork.finetune.errors import InputError, first_line, listed
-from topwork.service.comparison.results import FORMAT, Glimpses, Results
+from topwork.service.comparison.results import FORMAT, Glimpses, Plan, Results, Setup
 
 RESULTS, SPLIT, MODELS, PREDICTIONS = "results.json", "split.csv", "models", "predictions"
 GLIMPSES, SUSPECTS = "glimpses.json", "suspects.csv"
 PAIRING = f"{PREDICTIONS}/pairing.safetensors"
 REPORTS = ("report.html", "report.md")
 ENTRIES = (MODELS, PREDICTIONS, SPLIT, GLIMPSES, SUSPECTS, *REPORTS, RESULTS)
-DRAFT = ".unfinished"
+REFIT = "refit"
+DRAFT, SETUP = ".unfinished", ".plan.json"
 
 
 def default_for(data: object, *, overwrite: bool) -> Path:
@@ -76,6 +77,7 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
                 (folder / name).rename(draft / f"old-{name}")
             if (draft / name).exists():
                 (draft / name).rename(folder / name)
+        (folder / SETUP).unlink(missing_ok=True)
     finally:
         if _is_run(folder) or not _is_run(draft):  # Never delete the only finished run.
             shutil.rmtree(draft, ignore_errors=True)
@@ -84,6 +86,19 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
         lock.release()
         if is_new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def keep_setup(folder: Path, plan: Plan, setup: Setup) -> None:
+    """It stays until the run has finished, so that a second try need not measure again."""
+    saved = {"for": _identity(plan), "setup": setup.model_dump()}
+    (folder / SETUP).write_text(json.dumps(saved), encoding="utf-8")
+
+
+def kept_setup(folder: Path, plan: Plan) -> Setup | None:
+    with suppress(OSError, ValueError, KeyError):
+        saved = json.loads((folder / SETUP).read_bytes())
+        return Setup.model_validate(saved["setup"]) if saved["for"] == _identity(plan) else None
+    return None
 
 
 def read_results(folder: Path) -> Results:
@@ -122,6 +137,10 @@ def explaining_damage(file: Path) -> Iterator[None]:
         ) from error
 
 
+def _identity(plan: Plan) -> list[object]:
+    return [plan.data.fingerprint, plan.recipe, plan.device, plan.precision]
+
+
 def _is_run(folder: Path) -> bool:
     """Other programs write files called results.json too."""
     with suppress(OSError, ValueError, TypeError):
@@ -131,5 +150,5 @@ def _is_run(folder: Path) -> bool:
 
 
 def _entries(folder: Path) -> list[str]:
-    ours = (DRAFT, ".lock", ".DS_Store")
+    ours = (DRAFT, SETUP, ".lock", ".DS_Store")
     return sorted(path.name for path in folder.glob("*") if path.name not in ours)

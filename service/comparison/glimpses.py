@@ -4,13 +4,14 @@ import base64
 import io
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from topwork.finetune import model_folder
+from topwork.finetune import deadline, model_folder
 from topwork.finetune.data import images
 from topwork.finetune.data.cells import as_text
 from topwork.finetune.encoding.bags import dense
@@ -18,8 +19,8 @@ from topwork.finetune.examples import Examples, Roles, Rows
 from topwork.finetune.model import Model, Outputs
 from topwork.finetune.network import Scaler
 from topwork.finetune.training.inference import outputs_of
-from topwork.service.comparison import folder, verdict
-from topwork.service.comparison.results import Glimpses, Mistake, Scored
+from topwork.service.comparison import folder
+from topwork.service.comparison.results import PRETRAINED, Glimpses, Mistake, Scored
 from topwork.service.comparison.runner import Comparison
 from topwork.service.methods import BUILDERS
 
@@ -27,15 +28,22 @@ MISTAKES = 12
 MOST_CHARACTERS, MOST_COLUMNS = 300, 6
 THUMBNAIL_SIDE = 128
 GROUPS_MAPPED, ROWS_MAPPED, FEWEST_MAPPED = 7, 200, 8
+SECONDS_TO_MAP = 1.5
 
 
 def write(comparison: Comparison, scored: Mapping[str, Scored], best: Model, out: Path) -> None:
     rows, groups = _rows_to_map(comparison)
-    views = _views(comparison, scored, rows, out) if len(rows) >= FEWEST_MAPPED else {}
+    maps = {}
+    with suppress(deadline.OutOfTime):
+        deadline.check(SECONDS_TO_MAP)
+        views = _views(comparison, scored, rows, out) if len(rows) >= FEWEST_MAPPED else {}
+        for name, vectors in views.items():
+            deadline.check(SECONDS_TO_MAP)
+            maps[name] = _flattened(vectors)
     found = Glimpses(
         mistakes=[] if comparison.recipe.no_examples else _mistakes(comparison, best),
         groups=groups,
-        maps={name: _flattened(vectors) for name, vectors in views.items()},
+        maps=maps,
     )
     (out / folder.GLIMPSES).write_text(found.model_dump_json(), encoding="utf-8")
 
@@ -106,16 +114,18 @@ def _views(
 ) -> dict[str, Tensor]:
     features, split, hardware = comparison.features, comparison.split, comparison.hardware
     views = {"Raw features": dense(features.raw(split).inputs.batch(rows))}
-    if families := {method.family for method in scored.values()} - {"baseline"}:
+    if families := {method.family for method in scored.values()} & set(PRETRAINED):
         joined = "frozen" not in families
         views["Pretrained embeddings"] = _standardised(
             features.embeddings(split, joined=joined).batch(rows)
         )
-    if tuned := {name: each for name, each in scored.items() if each.family == "fine-tuned"}:
-        name = verdict.best_of(tuned, comparison.data.task.metric)
-        encoder = model_folder.load(out / tuned[name].model, BUILDERS, hardware).network.encoder
+    tuned = [name for name, each in scored.items() if each.family == "fine-tuned"]
+    if tuned and not comparison.data.has_few_rows:  # With few, it has learnt these rows too.
+        name = comparison.best_of(tuned)
+        encoder = model_folder.load(out / scored[name].model, BUILDERS, hardware).network.encoder
         assert encoder
-        inputs = features.pretrained(split, joined=True).inputs
+        own = features.under(comparison.settled[name].recipe)
+        inputs = own.pretrained(split, joined=True).inputs
         views[f"Fine-tuned embeddings ({name})"] = _standardised(
             outputs_of(encoder, inputs, rows, hardware)
         )

@@ -1,7 +1,6 @@
 """The comparison again, on other splits, with other seeds, or with fewer rows."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,14 +43,17 @@ def learning_curve(whole: Comparison, best: str) -> LearningCurve | None:
     if not whole.recipe.learning_curve:
         return None
     data, train = whole.data, whole.data.split.train
-    turns = _turns(data.task.strata(data.examples.fact("label")[train]), whole.recipe.seed)
+    more = len(data.split.validation) if data.has_few_rows else 0  # They are trained on too.
     found: dict[int, dict[str, Graded]] = {}
     for share in SHARES:
-        if FEWEST_ROWS <= len(rows := train[turns < share]) < len(train) and len(rows) not in found:
-            fewer = replace(data, split=data.split._replace(train=rows))
-            found[len(rows)] = _rerun(whole, fewer, whole.recipe, f"{len(rows):,} rows")
+        fewer = data.with_share(share, whole.recipe.seed)
+        if (
+            FEWEST_ROWS <= (rows := len(fewer.split.train)) < len(train)
+            and rows + more not in found
+        ):
+            found[rows + more] = _rerun(whole, fewer, whole.recipe, f"{rows + more:,} rows")
     half = next(reversed(found.values()), {}).get(best)
-    found[len(train)] = whole.graded
+    found[len(train) + more] = whole.graded
     return LearningCurve(
         rows=list(found),
         scores={
@@ -60,14 +62,6 @@ def learning_curve(whole: Comparison, best: str) -> LearningCurve | None:
         },
         last_gain=half and paired_interval(whole.graded[best], half),
     )
-
-
-def _turns(strata: np.ndarray, seed: int) -> np.ndarray:
-    """Each row's place in a shuffle of its stratum, from 0 to under 1. Every stratum has a 0."""
-    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
-    counts, turns = np.bincount(strata), np.empty(len(strata))
-    turns[order] = np.arange(len(strata)) - (counts.cumsum() - counts)[strata[order]]
-    return np.asarray(turns / counts[strata])
 
 
 def _rerun(first: Comparison, data: Labelled, recipe: Recipe, name: str) -> dict[str, Graded]:

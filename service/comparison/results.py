@@ -6,9 +6,11 @@ from pydantic import BaseModel, JsonValue
 
 from topwork.finetune.errors import listed
 from topwork.finetune.fitted import Choice, Epoch, Trial
+from topwork.finetune.recipe import Recipe
 
 FORMAT = 1
-Family = Literal["baseline", "frozen", "fine-tuned"]
+Family = Literal["baseline", "frozen", "fine-tuned", "untrained"]
+PRETRAINED: tuple[Family, ...] = ("frozen", "fine-tuned")
 
 
 class Interval(BaseModel):
@@ -56,6 +58,8 @@ class Plan(BaseModel):
     format: int = FORMAT
     task: Target
     rows: RowCounts
+    few_rows: bool = False
+    """If so, each saved model has learnt from the validation rows too."""
     metric: str
     data: Data
     seed: int
@@ -66,9 +70,50 @@ class Plan(BaseModel):
     notices: list[str]
 
 
+class Candidate(BaseModel):
+    """A backbone, and the validation score of a probe on a sample of the rows."""
+
+    name: str
+    score: float | None
+
+
+class Setup(BaseModel):
+    """What was settled before training."""
+
+    options: Choice = {}
+    """Values for options that the user left open."""
+    rankings: dict[str, list[Candidate]] = {}
+    train_share: float = 1.0
+    seconds_a_row: float = 0.0
+    """Through the frozen backbones, as measured under a time limit."""
+
+    def applied(self, recipe: Recipe) -> Recipe:
+        return recipe.model_copy(update=self.options)
+
+
+class Origin(BaseModel):
+    name: str
+    revision: str | None
+    """Its commit on the Hub. A local folder has none."""
+
+    def __str__(self) -> str:
+        """As --backbone takes it."""
+        return f"{self.name.partition('@')[0]}@{self.revision}" if self.revision else self.name
+
+
+class Tried(BaseModel):
+    """One combination of searched options, and its held-out score."""
+
+    options: Choice
+    score: float | None = None
+    seconds: float = 0.0
+    state: Literal["chosen", "tried", "diverged", "no time"] = "tried"
+
+
 class Scored(BaseModel):
     family: Family
     validation: dict[str, float]
+    cross_validation: dict[str, float] | None = None
     test: dict[str, Interval]
     fit_seconds: float
     """What this method would take alone: its own work and any that it shared with others."""
@@ -81,6 +126,8 @@ class Scored(BaseModel):
     """The thresholds on probabilities, where it has any."""
     search: dict[str, Any] | None = None
     history: dict[str, Any] | None = None
+    sweep: list[Tried] = []
+    cut_short: bool = False
 
     @property
     def curve(self) -> list[Epoch]:
@@ -103,10 +150,25 @@ class Failed(BaseModel):
     error: str
     skipped: bool = False
     diverged: bool = False
+    out_of_time: bool = False
+    out_of_memory: bool = False
 
     @property
     def state(self) -> str:
         return "skipped" if self.skipped else "failed"
+
+
+class Refit(BaseModel):
+    """The best method, trained again on more rows."""
+
+    method: str
+    model: str
+    rows: int
+    fit_seconds: float
+    test: dict[str, Interval]
+    test_is_of_the_earlier_model: bool
+    """True once it has learnt from the test rows, and cannot be scored itself."""
+    cut_short: bool
 
 
 class Finding(BaseModel):
@@ -163,10 +225,13 @@ class LearningCurve(BaseModel):
 
 
 class Results(Plan):
+    backbones: dict[str, Origin] = {}
+    setup: Setup = Setup()
     best: str
     verdict: list[str]
     differences: dict[str, Difference]
     methods: dict[str, Scored | Failed]
+    refit: Refit | None = None
     findings: list[Finding]
     slices: dict[str, list[Slice]]
     against: Against | None

@@ -3,31 +3,35 @@
 import gc
 import shutil
 import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
-from topwork.finetune import model_folder
+from topwork.finetune import deadline, model_folder
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.data.summary import Summary
 from topwork.finetune.errors import Diverged, InputError, first_line
 from topwork.finetune.events import Event, emit, notice
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
+from topwork.finetune.training import memory
 from topwork.service.batch.writers import write_table
-from topwork.service.comparison import folder
+from topwork.service.comparison import choice, folder, sweeps
 from topwork.service.comparison.intervals import Graded, score_intervals
-from topwork.service.comparison.results import Failed, Scored
-from topwork.service.methods import BUILDERS, METHODS
+from topwork.service.comparison.results import Failed, Scored, Tried
+from topwork.service.comparison.timetable import Timetable
+from topwork.service.comparison.tuning import Settled, Tuner, Validated
+from topwork.service.methods import BUILDERS, METHODS, READING, Method, runnable
+
+SHARE_BEFORE_RETRAINING = 0.45
 
 
 @dataclass(frozen=True)
@@ -43,21 +47,24 @@ class Finished(Event):
 
 
 class Comparison:
-    def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
+    def __init__(
+        self, data: Labelled, recipe: Recipe, hardware: Hardware, seconds_a_row: float = 0.0
+    ) -> None:
         self.data, self.recipe, self.hardware = data, recipe, hardware
-        # Methods are never handed the test rows, so these cannot sway any choice.
-        train, validation, test = data.split
-        self.seen = data.examples.take(np.concatenate([train, validation]))
-        places = np.arange(len(self.seen))
-        self.split = Split(places[: len(train)], places[len(train) :], places[:0])
-        self.features = Features(self.seen, data.roles, recipe, hardware)
-        self.test = data.examples.take(test)
-        self.validation_truth = data.task.truth(data.examples.take(validation))
-        runnable = (METHODS[n] for n in recipe.methods if not METHODS[n].obstacle(data.roles))
-        self.families = {method.family for method in runnable}
+        self.tuner = Tuner(data, recipe, hardware)
+        self.seen, self.split, self.features = (
+            self.tuner.seen,
+            self.tuner.split,
+            self.tuner.features,
+        )
+        self.test = data.examples.take(data.split.test)
+        self.validation_truth = self.tuner.truth.take(self.split.validation)
+        self.settled: dict[str, Settled] = {}
+        self.held_out: dict[str, Graded] = {}
         self.graded: dict[str, Graded] = {}
         self.outputs: dict[str, Tensor] = {}
         """Each model's, on the test rows."""
+        self._timetable = Timetable(seconds_a_row, data.split)
 
     @cached_property
     def summary(self) -> Summary:
@@ -65,91 +72,147 @@ class Comparison:
 
     def load_what_is_needed(self) -> None:
         """Download and check everything now, so that a fault stops the run before any training."""
-        if self.families - {"baseline"}:
-            self.features.pretrained(self.split, joined="fine-tuned" in self.families)
-            for modality in self.features.backbone_names:
-                self.features.top_blocks(modality)
-        if "baseline" in self.families:
+        families = {m.family for m in runnable(self.recipe.methods, self.data.roles).values()}
+        if "baseline" in families:
             self.features.raw(self.split)
+        # Under a time limit the backbones have been tried, and there may be no time to use them.
+        if families - {"baseline"}:
+            for options in sweeps.combinations(self.recipe, [*READING, "top_blocks"]):
+                features = self.features.under(sweeps.applied(self.recipe, options))
+                if not deadline.is_set():
+                    features.pretrained(self.split, joined=bool(families - {"baseline", "frozen"}))
+                for modality in features.backbone_names:
+                    features.top_blocks(modality)
 
     def run(self, out: Path, round_name: str = "") -> dict[str, Scored | Failed]:
         methods: dict[str, Scored | Failed] = {}
-        for name in self.recipe.methods:
+        queue = list(self.recipe.methods)
+        while queue:
+            name = queue.pop(0)
             emit(Started(round_name + name))
-            methods[name] = self._attempt(name, out)
-            emit(Finished(name, methods[name], self.data.task.metric))
+            result = methods[name] = self._attempt(name, runnable(queue, self.data.roles), out)
+            emit(Finished(name, result, self.data.task.metric))
+            has_no_room = isinstance(result, Failed) and result.out_of_memory
+            if name == "full" and has_no_room and "lora" not in methods:
+                notice("full does not fit in memory, so lora runs in its place.")
+                queue.insert(0, "lora")
+            if name == "top":
+                self.features.forget_frozen_outputs()
             gc.collect()  # The optimiser's state sits in reference cycles.
         return methods
+
+    def best_of(self, names: Iterable[str]) -> str:
+        rule = choice.beyond_luck if self.data.has_few_rows else choice.by_score
+        return rule({name: self.held_out[name] for name in names})
 
     def grade(self, task: Task, outputs: Tensor) -> Graded:
         return Graded(task, task.truth(self.test), task.decide(outputs), self.test.fact("cluster"))
 
-    @cached_property
-    def _features_in_fp32(self) -> Features:
-        hardware = replace(self.hardware, precision="fp32")
-        return Features(self.seen, self.data.roles, self.recipe, hardware)
-
-    def _attempt(self, name: str, out: Path) -> Scored | Failed:
+    def _attempt(self, name: str, later: Mapping[str, Method], out: Path) -> Scored | Failed:
         if obstacle := METHODS[name].obstacle(self.data.roles):
             return Failed(error=obstacle, skipped=True)
-        try:
+        with recording_failure(out / folder.MODELS / name) as failures:
             try:
-                return self._train_and_score(name, self.features, out)
+                return self._train_and_score(name, later, self.hardware, out)
             except Diverged:
                 if self.hardware.precision == "fp32":
                     raise
                 notice(f"{name} diverged in {self.hardware.precision}, and was run again in fp32.")
-                return self._train_and_score(name, self._features_in_fp32, out)
-        except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
-            shutil.rmtree(out / folder.MODELS / name, ignore_errors=True)
-            kind = "" if isinstance(error, Diverged | InputError) else f"{type(error).__name__}: "
-            return Failed(error=kind + first_line(error), diverged=isinstance(error, Diverged))
+            return self._train_and_score(name, later, replace(self.hardware, precision="fp32"), out)
+        return failures[0]
 
-    def _train_and_score(self, name: str, features: Features, out: Path) -> Scored:
-        hardware, task = features.hardware, self.data.task
-        devices = [0] if hardware.is_cuda else []
-        with features.cache.timing() as clock, torch.random.fork_rng(devices):
-            torch.manual_seed(self.recipe.seed)
-            fitted = METHODS[name].fit(features, self.split, task, self.recipe)
-        if not fitted.outputs.isfinite().all():
-            raise Diverged(f"its outputs are not finite numbers in {hardware.precision}")
+    def _train_and_score(
+        self, name: str, later: Mapping[str, Method], hardware: Hardware, out: Path
+    ) -> Scored:
+        method = METHODS[name]
+        with self._timetable.allowance(method, later), self.features.cache.timing() as clock:
+            validated, tried, final = self._train(method, later, hardware)
+        task, truth, fitted = (
+            self.data.task,
+            self.tuner.truth.take(validated.rows),
+            validated.fitted,
+        )
         if fitted.needs_calibration:
-            task = task.calibrated(fitted.outputs, self.validation_truth)
-        task = task.with_rule(fitted.outputs, self.validation_truth)
+            task = task.calibrated(validated.outputs, truth)
+        task = task.with_rule(validated.outputs, truth)
 
-        model_path = f"{folder.MODELS}/{name}"
-        predictions_path = f"{folder.PREDICTIONS}/{name}.parquet"
-        parts = fitted.preprocessor, fitted.network, task, self.summary
-        model_folder.save(Model(name, self.data.roles, *parts, hardware), out / model_path)
-        seconds = self._predict_test_rows(name, out / model_path, hardware, out / predictions_path)
+        model = Model(
+            name, self.data.roles, final.preprocessor, final.network, task, self.summary, hardware
+        )
+        started = time.perf_counter()
+        outputs, seconds = self.save_and_predict(model, name, out)
+        self._timetable.learn(method, time.perf_counter() - started)
+        groups = self.seen.fact("cluster")[validated.rows]
+        self.held_out[name] = Graded(task, truth, task.decide(validated.outputs), groups)
+        self.settled[name], self.outputs[name] = validated.settled, outputs
+        self.graded[name] = self.grade(task, outputs)
+        is_folded = len(validated.rows) > len(self.split.validation)
+        is_searched = sweeps.combinations(self.recipe, method.options) != [{}]
+        is_search_cut = is_searched and any(each.state == "no time" for each in tried)
         return Scored(
-            family=METHODS[name].family,
+            family=method.family,
             validation=task.scores(fitted.outputs, self.validation_truth),
+            cross_validation=task.scores(validated.outputs, truth) if is_folded else None,
             test=score_intervals(self.graded[name]),
             fit_seconds=round(clock.seconds, 3),
             predict_seconds=round(seconds, 4),
-            size_bytes=sum(file.stat().st_size for file in (out / model_path).rglob("*.*")),
+            size_bytes=sum(f.stat().st_size for f in (out / folder.MODELS / name).rglob("*.*")),
             precision=hardware.precision if fitted.network.encoder else "fp32",
-            model=model_path,
-            predictions=predictions_path,
+            model=f"{folder.MODELS}/{name}",
+            predictions=f"{folder.PREDICTIONS}/{name}.parquet",
             rule=task.rule,
             search=asdict(fitted.search) if fitted.search else None,
             history=asdict(fitted.history) if fitted.history else None,
+            sweep=tried if is_searched or any(each.seconds for each in tried[1:]) else [],
+            cut_short=fitted.is_cut_short or final.is_cut_short or is_search_cut,
         )
 
-    def _predict_test_rows(self, name: str, saved: Path, hardware: Hardware, file: Path) -> float:
-        """Score what users will get: the model as it loads from disk."""
-        model = model_folder.load(saved, BUILDERS, hardware)
+    def _train(
+        self, method: Method, later: Mapping[str, Method], hardware: Hardware
+    ) -> tuple[Validated, list[Tried], Fitted]:
+        """With few rows, the model that is kept learns from the validation rows too."""
+        if self.data.has_few_rows:
+            with deadline.wrapping_up(SHARE_BEFORE_RETRAINING * deadline.left()):
+                validated, tried = self.tuner.tune(method, hardware)
+            return validated, tried, self.tuner.retrain(method, validated.settled)
+        is_last = method.family == "fine-tuned" and not later
+        has_spare = is_last and deadline.is_set() and not self.recipe.learning_rate
+        validated, tried = self.tuner.tune(method, hardware, may_use_spare_time=has_spare)
+        return validated, tried, validated.fitted
+
+    def save_and_predict(self, model: Model, name: str, out: Path) -> tuple[Tensor, float]:
+        """Score what users will get: the model as it loads from disk. Return the seconds too."""
+        model_folder.save(model, out / folder.MODELS / name)
+        model = model_folder.load(out / folder.MODELS / name, BUILDERS, model.hardware)
         started = time.perf_counter()
         outputs = model.outputs(self.test)
         seconds = time.perf_counter() - started
-        self.outputs[name] = outputs.values
-        self.graded[name] = self.grade(model.task, outputs.values)
         table = model.tabulate(outputs, probabilities=True)
         facts = self.test.facts
         labels = pa.array(model.task.spelt(self.test.fact("label")), facts["label"].type)
         own = {"source": facts["source"], "place": facts["place"], "weight": facts["weight"]}
         for place, column in enumerate((own | {"label": labels}).items()):
             table = table.add_column(place, *column)
-        write_table(table, file)
-        return seconds
+        write_table(table, out / folder.PREDICTIONS / f"{name}.parquet")
+        return outputs.values, seconds
+
+
+@contextmanager
+def recording_failure(model: Path) -> Iterator[list[Failed]]:
+    """Yield a list, which holds the reason afterwards if no model could be made."""
+    failures: list[Failed] = []
+    try:
+        yield failures
+    except deadline.OutOfTime:
+        failures.append(Failed(error="the time limit left no time", skipped=True, out_of_time=True))
+    except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
+        kind = "" if isinstance(error, Diverged | InputError) else f"{type(error).__name__}: "
+        failures.append(
+            Failed(
+                error=kind + first_line(error),
+                diverged=isinstance(error, Diverged),
+                out_of_memory=memory.ran_out(error),
+            )
+        )
+    if failures:
+        shutil.rmtree(model, ignore_errors=True)

@@ -6,43 +6,56 @@ from pathlib import Path
 
 import numpy as np
 
-from topwork.finetune import model_folder
+from topwork.finetune import deadline, model_folder
 from topwork.finetune.data.labelled import Labelled
-from topwork.finetune.errors import NothingTrained
+from topwork.finetune.errors import InputError, NothingTrained
 from topwork.finetune.events import emit, notice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
 from topwork.service.batch.writers import write_table
-from topwork.service.comparison import folder, glimpses, reruns, slices, verdict
+from topwork.service.comparison import folder, glimpses, reruns, slices, sweeps, timetable, verdict
 from topwork.service.comparison.pairing import save_for_pairing
+from topwork.service.comparison.refit import refit
 from topwork.service.comparison.results import (
     Data,
     Failed,
+    Origin,
     Plan,
     Results,
     RowCounts,
     Scored,
+    Setup,
     Target,
 )
 from topwork.service.comparison.rivals import Rival
 from topwork.service.comparison.runner import Comparison, Started
-from topwork.service.methods import BUILDERS
+from topwork.service.methods import BUILDERS, runnable
+from topwork.service.planning.setup import Planner, too_short
 
 LIBRARIES = ("topwork", "torch", "transformers", "timm", "accelerate", "tokenizers", "numpy")
 
 
 class Study:
+    setup: Setup
+    _comparison: Comparison
+
     def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
+        if recipe.time_limit and (recipe.repeats > 1 or recipe.learning_curve):
+            raise InputError(
+                "--time-limit cannot go with --repeats or --learning-curve, whose runs compare "
+                "only if each is trained to its end. Leave one out."
+            )
+        sweeps.check(recipe, runnable(recipe.methods, data.roles).values())
         self.data, self.recipe, self.hardware = data, recipe, hardware
-        self._comparison = Comparison(data, recipe, hardware)
+        self._planner = Planner(data, recipe, hardware)
+        self._backbones = self._planner.candidates
         self._given_test = data.as_given(data.split.test)
         self._slices = slices.of(self._given_test, recipe.slice, data.roles.notation)
         self._rival: Rival | None = None
 
     def plan(self, notices: list[str]) -> Plan:
-        data, task, comparison = self.data, self.data.task, self._comparison
-        backbone = " and ".join(comparison.features.backbone_names.values())
+        data, task = self.data, self.data.task
         sizes = {part: len(rows) for part, rows in data.split._asdict().items()}
         return Plan(
             task=Target(
@@ -52,6 +65,7 @@ class Study:
                 positive=task.positive_class,
             ),
             rows=RowCounts(**sizes, left_out=data.left_out),
+            few_rows=data.has_few_rows,
             metric=task.metric,
             data=Data(
                 name=data.examples.name,
@@ -60,30 +74,35 @@ class Study:
                 columns=data.roles.described(),
             ),
             seed=self.recipe.seed,
-            backbone=backbone if comparison.families - {"baseline"} else None,
+            backbone=" and ".join(self._backbones) if self._planner.needs_weights else None,
             device=self.hardware.device.type,
             precision=self.hardware.precision,
             recipe=self.recipe.model_dump(mode="json"),
             notices=notices,
         )
 
-    def prepare(self, against: Path | None) -> None:
+    def prepare(self, against: Path | None, saved: Setup | None) -> None:
         """All that can fail through the user's fault, before any training."""
-        if against:
-            self._rival = Rival.of(
-                against, self._given_test, self.data.roles, self.data.task, self.hardware
-            )
-        self._comparison.load_what_is_needed()
+        data, hardware = self.data, self.hardware
+        try:
+            if against:
+                self._rival = Rival.of(against, self._given_test, data.roles, data.task, hardware)
+            setup = self.setup = saved or self._planner.setup()
+            if setup.train_share < 1:
+                self.data = data.with_share(setup.train_share, self.recipe.seed)
+            recipe = setup.applied(self.recipe)
+            self._comparison = Comparison(self.data, recipe, hardware, setup.seconds_a_row)
+            self._backbones = list(self._comparison.features.backbone_names.values())
+            self._comparison.load_what_is_needed()
+        except deadline.OutOfTime:
+            raise self._too_short() from None
 
     def run(self, out: Path, notices: list[str]) -> Results:
-        comparison, metric = self._comparison, self.data.task.metric
-        methods = comparison.run(out)
+        comparison, methods = self._comparison, self._compare(out)
         scored = {name: result for name, result in methods.items() if isinstance(result, Scored)}
-        if not scored:
-            reasons = [f"{n}: {m.error}" for n, m in methods.items() if isinstance(m, Failed)]
-            raise NothingTrained(f"No method gave a model. {'; '.join(reasons)}.")
-        best = verdict.best_of(scored, metric)
+        best = comparison.best_of(scored)
         graded, outputs = comparison.graded[best], comparison.outputs[best]
+        refitted = refit(comparison, best, scored[best], out) if self.recipe.refit else None
 
         emit(Started("diagnosis"))
         model = model_folder.load(out / scored[best].model, BUILDERS, self.hardware)
@@ -97,10 +116,13 @@ class Study:
         repeats, curve = reruns.repeats(comparison), reruns.learning_curve(comparison, best)
         results = Results(
             **self.plan(notices).model_dump(),
+            backbones=self._origins(),
+            setup=self.setup,
             best=best,
             verdict=[],
-            differences=verdict.differences(scored, comparison.graded),
+            differences=verdict.differences(scored, comparison.graded, comparison.best_of),
             methods=methods,
+            refit=refitted,
             findings=findings,
             slices=slices.scores(self._slices, graded),
             against=against,
@@ -112,8 +134,32 @@ class Study:
         self._write_split(out)
         return results
 
+    def _compare(self, out: Path) -> dict[str, Scored | Failed]:
+        with deadline.wrapping_up(timetable.for_methods(self.recipe, deadline.left())):
+            methods = self._comparison.run(out)
+        failed = {name: each for name, each in methods.items() if isinstance(each, Failed)}
+        if methods.keys() - failed <= {"constant"} and any(f.out_of_time for f in failed.values()):
+            raise self._too_short()
+        if len(failed) == len(methods):
+            reasons = (f"{name}: {each.error}" for name, each in failed.items())
+            raise NothingTrained(f"No method gave a model. {'; '.join(reasons)}.")
+        return methods
+
+    def _too_short(self) -> InputError:
+        """The time ran out where the plan said that it would not, so only a guess is left."""
+        limit = self.recipe.time_limit or 0
+        return too_short(limit, max(limit, -deadline.left()))
+
+    def _origins(self) -> dict[str, Origin]:
+        features = self._comparison.features
+        return {
+            modality: Origin(name=name, revision=features.revision(modality))
+            for modality, name in features.backbone_names.items()
+            if self._planner.needs_weights
+        }
+
     def _write_split(self, out: Path) -> None:
-        parts = np.empty(len(self.data.examples), object)
+        parts = np.full(len(self.data.examples), "unused", object)
         for part, rows in self.data.split._asdict().items():
             parts[rows] = part
         facts = self.data.examples.with_facts(part=parts).facts

@@ -1,20 +1,44 @@
-"""Which method is best, and what pretraining and fine-tuning bought, in plain sentences."""
+"""The best method, and what pretraining and fine-tuning bought, in plain sentences."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import stdev
+from typing import NamedTuple
 
 from topwork.finetune import metrics
-from topwork.finetune.errors import counted, quoted
+from topwork.finetune.errors import counted, listed, quoted
 from topwork.service.comparison.intervals import Graded, paired_interval
-from topwork.service.comparison.results import Against, Difference, Family, Results, Scored
-from topwork.service.report.wording import amount, duration, figure, unit
+from topwork.service.comparison.results import (
+    PRETRAINED,
+    Against,
+    Difference,
+    Family,
+    Results,
+    Scored,
+)
+from topwork.service.methods import METHODS
+from topwork.service.report.wording import amount, duration, figure, span, unit
 
-# What is being valued: the families that have it, and those that they are measured against.
-QUESTIONS: dict[str, tuple[list[Family], list[Family]]] = {
-    "pretraining": (["frozen", "fine-tuned"], ["baseline"]),
-    "fine-tuning": (["fine-tuned"], ["frozen"]),
+
+class Question(NamedTuple):
+    subject: str
+    sides: tuple[Sequence[Family], Sequence[Family]]
+    """The families that have what is being valued, and those that they are measured against."""
+    opponent: str
+
+
+QUESTIONS = {
+    "pretraining": Question(
+        "pretraining", (PRETRAINED, ["baseline", "untrained"]), "the best baseline"
+    ),
+    "fine-tuning": Question(
+        "fine-tuning", (["fine-tuned"], ["frozen"]), "the best on frozen features"
+    ),
+    "weights": Question(
+        "starting from pretrained weights",
+        (["fine-tuned"], ["untrained"]),
+        "the same network from random weights",
+    ),
 }
-OPPONENTS = {"pretraining": "the best baseline", "fine-tuning": "the best on frozen features"}
 ALSO_SAID = ("roc_auc", "average_precision", "micro_f1", "r2", "rmse", "mae", "pearson")
 DECISIONS = {
     "replace": "Replace {}",
@@ -23,23 +47,25 @@ DECISIONS = {
 }
 
 
-def best_of(methods: Mapping[str, Scored], metric: str) -> str:
-    """By validation score alone. Methods come cheapest first, and the first wins a tie."""
-    sign = metrics.sign(metric)
-    return max(methods, key=lambda name: sign * float(f"{methods[name].validation[metric]:.9g}"))
-
-
 def differences(
-    methods: Mapping[str, Scored], graded: Mapping[str, Graded]
+    methods: Mapping[str, Scored],
+    graded: Mapping[str, Graded],
+    best_of: Callable[[list[str]], str],
 ) -> dict[str, Difference]:
-    found, metric = {}, next(iter(graded.values())).task.metric
-    for question, sides in QUESTIONS.items():
-        groups = [{n: m for n, m in methods.items() if m.family in side} for side in sides]
+    found = {}
+    for name, question in QUESTIONS.items():
+        groups = [[n for n, m in methods.items() if m.family in side] for side in question.sides]
         if all(groups):
-            ours, theirs = (best_of(group, metric) for group in groups)
+            ours, theirs = map(best_of, groups)
             interval = paired_interval(graded[ours], graded[theirs])
-            found[question] = Difference(method=ours, against=theirs, **interval.model_dump())
+            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
     return found
+
+
+def is_undecided_for_time(question: str, results: Results) -> bool:
+    """Whether the side that lost or drew might have won, had the time limit let it finish."""
+    gap, (ours, _) = results.differences[question], QUESTIONS[question].sides
+    return gap.low <= 0 and bool(_hurried(ours, results))
 
 
 def sentences(results: Results) -> list[str]:
@@ -56,7 +82,10 @@ def on_the_best(results: Results) -> list[str]:
     name, best, metric = results.best, results.scored[results.best], results.metric
     shown = {each: figure(each, score.value) for each, score in best.test.items()}
     low, high = (figure(metric, end) for end in (best.test[metric].low, best.test[metric].high))
-    choice = f"Use {name}, the best on validation rows. It" if len(results.scored) > 1 else name
+    reason = (
+        "the safest choice on so few rows" if results.few_rows else "the best on validation rows"
+    )
+    choice = f"Use {name}, {reason}. It" if len(results.scored) > 1 else name
     said = [
         f"{choice} scores {shown[metric]} {metrics.title(metric)} on "
         f"{counted(results.rows.test, 'test row')} (95% interval {low} to {high})."
@@ -79,19 +108,42 @@ def on_the_best(results: Results) -> list[str]:
 def on_transfer(results: Results) -> list[str]:
     said = [_answer(question, gap, results) for question, gap in results.differences.items()]
     tuning = results.differences.get("fine-tuning")
-    if tuning and results.best == (
-        tuning.against if tuning.low > 0 else tuning.method if tuning.high < 0 else None
+    if (
+        tuning
+        and not is_undecided_for_time("fine-tuning", results)
+        and results.best
+        == (tuning.against if tuning.low > 0 else tuning.method if tuning.high < 0 else None)
     ):
         said.append(
             f"The test rows thus disagree with the validation rows, which chose {results.best}. "
             "--repeats or more rows would settle it."
         )
-    if unmoved := [name for name, method in results.scored.items() if method.kept_its_start]:
+    finished = {name: each for name, each in results.scored.items() if not each.cut_short}
+    if unmoved := [name for name, method in finished.items() if method.kept_its_start]:
         said.append(
             f"No epoch of {' or '.join(unmoved)} beat the starting point on validation rows, "
             "so the pretrained weights were kept (epoch 0)."
         )
     return said
+
+
+def on_the_refit(results: Results) -> list[str]:
+    """It is no part of the verdict."""
+    if not (refit := results.refit):
+        return []
+    metric, score = results.metric, refit.test[results.metric]
+    shown = f"{figure(metric, score.value)} {metrics.title(metric)}"
+    shown += f" (95% interval {span(metric, score)})"
+    outcome = (
+        f"It cannot be tested, having learnt the test rows. The earlier model scored {shown}."
+        if refit.test_is_of_the_earlier_model
+        else f"It scores {shown} on the test rows."
+    )
+    hurry = ", until the time limit cut it short" * refit.cut_short
+    return [
+        f"Refit: {refit.model} is {refit.method} trained again on {counted(refit.rows, 'row')}"
+        f"{hurry}. {outcome}"
+    ]
 
 
 def on_repeats(results: Results) -> list[str]:
@@ -139,22 +191,39 @@ def on_the_rival(against: Against | None) -> list[str]:
     return said
 
 
-def _answer(question: str, gap: Difference, results: Results) -> str:
-    metric, methods = results.metric, results.scored
-    ours, theirs = (duration(methods[name].fit_seconds) for name in (gap.method, gap.against))
-    pair = f"{gap.method} against {gap.against}, {OPPONENTS[question]}"
+def _answer(name: str, gap: Difference, results: Results) -> str:
+    metric, methods, question = results.metric, results.scored, QUESTIONS[name]
+    ours, theirs = (duration(methods[each].fit_seconds) for each in (gap.method, gap.against))
+    pair = f"{gap.method} against {gap.against}, {question.opponent}"
     cost = f"Training took {ours} against {theirs}."
     value, low, high = (amount(metric, abs(each)) for each in (gap.value, gap.low, gap.high))
+    differs = f"differs by {'-' if gap.value < 0 else '+'}{value} {unit(metric)}"
+    if is_undecided_for_time(name, results):
+        return (
+            f"The time limit did not let {listed(_hurried(question.sides[0], results))} finish, "
+            f"so this run cannot say what {question.subject} is worth. So far {pair}, {differs}."
+        )
+    if gap.low > 0 and (hurried := _hurried(question.sides[1], results)):
+        cost += f" The time limit did not let {listed(hurried)} finish, so it may be less."
     if gap.low > 0 or gap.high < 0:
         change, ends = (
             ("gained", f"{low} to {high}") if gap.low > 0 else ("lost", f"{high} to {low}")
         )
         return (
-            f"{question.capitalize()} {change} {value} {unit(metric)} "
+            f"{question.subject.capitalize()} {change} {value} {unit(metric)} "
             f"(95% interval {ends}): {pair}. {cost}"
         )
     return (
-        f"The test cannot tell whether {question} helped: {pair}, differs by "
-        f"{'-' if gap.value < 0 else '+'}{value} {unit(metric)}. A gain of up to {high} is still "
-        f"plausible, as is a loss of {low}. {cost}"
+        f"The test cannot tell whether {question.subject} helped: {pair}, {differs}. "
+        f"A gain of up to {high} is still plausible, as is a loss of {low}. {cost}"
     )
+
+
+def _hurried(families: Sequence[Family], results: Results) -> list[str]:
+    """The methods of these families that the time limit cut short or left out."""
+    return [
+        name
+        for name, method in results.methods.items()
+        if (method.cut_short if isinstance(method, Scored) else method.out_of_time)
+        and METHODS[name].family in families
+    ]

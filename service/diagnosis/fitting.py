@@ -26,7 +26,7 @@ def diverged_or_stalled(case: Case) -> Iterator[Finding]:
                     next_step=lower,
                 )
             continue
-        if len(curve := method.curve) < 2:
+        if len(curve := method.curve) < 2 or method.cut_short:
             continue
         first, last, losses = curve[0], curve[-1], [epoch.validation_loss for epoch in curve]
         start, end = (case.progress(epoch.validation_score) for epoch in (first, last))
@@ -35,7 +35,7 @@ def diverged_or_stalled(case: Case) -> Iterator[Finding]:
         if has_blown_up or (start > 0.3 and end < start / 2):
             yield Finding(
                 kind="diverged",
-                evidence=f"{name} diverged: by epoch {last.number:g} its training loss was "
+                evidence=f"{name} diverged: by epoch {last.number:.3g} its training loss was "
                 f"{trained[-1]:.3g}, and its validation score had gone from "
                 f"{case.shown(first.validation_score)} to {case.shown(last.validation_score)}.",
                 next_step=lower,
@@ -44,14 +44,20 @@ def diverged_or_stalled(case: Case) -> Iterator[Finding]:
             yield Finding(
                 kind="stalled",
                 evidence=f"{name} stalled: its validation loss stayed at {losses[0]:.3g} "
-                f"up to epoch {last.number:g}.",
+                f"up to epoch {last.number:.3g}.",
                 next_step="If the inputs bear on the label, fit it with another --learning-rate.",
             )
 
 
 def underfitting(case: Case) -> Iterator[Finding]:
     name, curve = case.best.method, case.scored[case.best.method].curve
-    if len(curve) > 2 and curve[-1].validation_loss < (1 - STEEP) * curve[-2].validation_loss:
+    if case.scored[name].cut_short:
+        yield Finding(
+            kind="cut short",
+            evidence=f"The time limit cut {name} short, and it may have had more to learn.",
+            next_step="Give a longer --time-limit.",
+        )
+    elif len(curve) > 2 and curve[-1].validation_loss < (1 - STEEP) * curve[-2].validation_loss:
         yield Finding(
             kind="underfitting",
             evidence=f"{name} may be underfitting: its validation loss was still falling when it "

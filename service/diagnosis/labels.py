@@ -19,7 +19,7 @@ from topwork.finetune.training.linear import solve_head
 from topwork.service.batch.writers import write_table
 from topwork.service.comparison import folder
 from topwork.service.comparison.glimpses import excerpt
-from topwork.service.comparison.results import Finding
+from topwork.service.comparison.results import PRETRAINED, Finding
 from topwork.service.diagnosis.case import Case
 
 FOLDS = 3
@@ -37,22 +37,30 @@ class Doubts(NamedTuple):
     misses: np.ndarray
 
 
+def doubtful(case: Case, out: Path) -> list[Finding]:
+    doubts = out_of_fold(case)
+    write_suspects(case, doubts, out)
+    return [*outliers(case, doubts), *mislabelled(doubts)]
+
+
 def out_of_fold(case: Case) -> Doubts | None:
     comparison, task = case.comparison, case.comparison.data.task
     features, recipe = comparison.features, comparison.recipe
     if len(rows := _rows_to_judge(comparison.seen, task)) < FOLDS * FEWEST_OF_A_STRATUM:
         return None
-    families = {method.family for method in case.scored.values()} - {"baseline"}
+    families = {method.family for method in case.scored.values()} & set(PRETRAINED)
     inputs: Inputs
     if families:
         inputs = features.embeddings(comparison.split, joined="frozen" not in families)
     else:
         inputs = features.raw(comparison.split).inputs
     # The penalty that the run found for the same features saves searching again.
-    solved = (case.scored.get(n) for n in (("probe", "top", "full") if families else ("linear",)))
+    solved = (
+        case.scored.get(n) for n in (("probe", "top", "lora", "full") if families else ("linear",))
+    )
     penalty = next((each.choice["l2"] for each in solved if each), recipe.l2)
 
-    lesson = features.lesson(inputs, comparison.split, task)
+    lesson = features.lesson(inputs, comparison.split, task, {})
     outputs = torch.empty(len(rows), task.width)
     for fold in range(FOLDS):
         is_held = np.arange(len(rows)) % FOLDS == fold

@@ -26,8 +26,10 @@ def _worth(results: Results) -> Answer:
     sentences = verdict.on_transfer(results)
     if not (gain := results.differences.get("fine-tuning")):
         headline = "It was not tested"
-        needs = "That takes text or images, and both a frozen and a fine-tuned method."
+        needs = "That takes text or images, and both a frozen and a fine-tuned method to finish."
         sentences = [needs, *sentences]
+    elif verdict.is_undecided_for_time("fine-tuning", results):
+        headline = "There was not time to tell"
     elif gain.low > 0 or gain.high < 0:
         size = f"{amount(results.metric, abs(gain.value))} {unit(results.metric)}"
         headline = f"Yes, it gained {size}" if gain.low > 0 else f"No, it lost {size}"

@@ -2,7 +2,9 @@
 
 from topwork.finetune import metrics
 from topwork.finetune.errors import listed
-from topwork.service.comparison.results import Results
+from topwork.service.comparison.folder import REFIT
+from topwork.service.comparison.results import PRETRAINED, Results
+from topwork.service.comparison.verdict import on_the_refit
 from topwork.service.methods import METHODS
 from topwork.service.report.document import Block, Code, Document, Section, Table
 from topwork.service.report.of_run import subtitle
@@ -10,10 +12,13 @@ from topwork.service.report.wording import duration, figure, span
 
 
 def document(results: Results, name: str) -> Document:
-    method, columns = results.scored[name], results.data.columns
+    refit = results.refit if name == REFIT else None
+    trained, name = refit or results.scored[name], refit.method if refit else name
+    family, columns = results.scored[name].family, results.data.columns
     kinds = ("text", "image", "number", "category", "date")
     inputs = {n: kind for n, role in columns.items() if (kind := role.partition(",")[0]) in kinds}
-    origin = "from scratch" if method.family == "baseline" else f"from {results.backbone}"
+    backbones = " and ".join(map(str, results.backbones.values()))
+    origin = f"from {backbones}" if family in PRETRAINED else "from scratch"
     held = [
         METHODS[name].holds,
         "a hash of each training and validation row, by which a known row can be recognised",
@@ -21,7 +26,7 @@ def document(results: Results, name: str) -> Document:
     ]
     scores = [
         [metrics.title(metric), figure(metric, score.value), span(metric, score)]
-        for metric, score in method.test.items()
+        for metric, score in trained.test.items()
     ]
     use: list[Block] = [
         f"Inputs: {listed((f'{column} ({kind})' for column, kind in inputs.items()), 30)}.",
@@ -29,17 +34,17 @@ def document(results: Results, name: str) -> Document:
         Code("topwork predict THIS_FOLDER new.csv --out labelled.csv"),
     ]
     training = (
-        f"Trained {origin} in {duration(method.fit_seconds)}, with seed {results.seed} and Topwork "
-        f"{results.versions['topwork']}. The scores hold for rows like those it was tested on."
+        f"Trained {origin} in {duration(trained.fit_seconds)}, with seed {results.seed} and "
+        f"Topwork {results.versions['topwork']}. The scores hold for rows like its test rows."
     )
+    caveats = on_the_refit(results) if refit else []
+    table = Table("", ["Score", "Value", "95% interval"], scores)
     return Document(
         f"Model card: {name}",
         subtitle(results),
         sections=[
             Section("Use", use),
-            Section(
-                "Test scores", [Table("", ["Score", "Value", "95% interval"], scores), training]
-            ),
+            Section("Test scores", [*caveats, table, training]),
             Section("What it holds of the data", [f"It holds {'; '.join(filter(None, held))}."]),
         ],
     )

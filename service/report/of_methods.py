@@ -7,9 +7,14 @@ from statistics import mean, stdev
 from topwork.finetune import metrics
 from topwork.service.comparison.results import Results, Scored
 from topwork.service.report.document import Axis, Block, Chart, Point, Series, Table
-from topwork.service.report.wording import amount, duration, figure, size, span
+from topwork.service.report.wording import amount, as_flags, duration, figure, size, span
 
 SEARCHED = {"k": "k", "l2": "L2 penalty", "penalty": "Penalty", "leaves": "Leaves"}
+ON_ENOUGH_ROWS = "The marked method was best on validation rows, which alone choose."
+ON_FEW_ROWS = (
+    "With so few rows, the likeliest method is marked unless another clearly beat it on held-out "
+    "rows. Each was then trained again with the validation rows."
+)
 
 
 def score_axis(metric: str, part: str = "Test") -> Axis:
@@ -34,7 +39,7 @@ def scoreboard(results: Results) -> Iterator[Block]:
         ],
         [
             [
-                name,
+                name + " (cut short)" * method.cut_short,
                 figure(metric, scores[name].value),
                 span(metric, scores[name]),
                 figure(metric, method.validation[metric]),
@@ -46,7 +51,7 @@ def scoreboard(results: Results) -> Iterator[Block]:
         ],
         note=" ".join(
             [
-                "The marked method was best on validation rows, which alone choose.",
+                ON_FEW_ROWS if results.few_rows else ON_ENOUGH_ROWS,
                 *results.absences,
             ]
         ),
@@ -61,6 +66,37 @@ def scoreboard(results: Results) -> Iterator[Block]:
     for (cost, units), of in costs.items() if len(drawn) > 1 else ():
         dots = [Series(n, [(of(m), scores[n].value)], "named dots") for n, m in drawn.items()]
         yield Chart(f"Score against {cost}", dots, Axis(units, is_log=True), score_axis(metric))
+
+
+def backbones(results: Results) -> Iterator[Block]:
+    metric = results.metric
+    for ranking in results.setup.rankings.values():
+        yield Table(
+            "",
+            ["Backbone", score_axis(metric, "Validation").title],
+            [[each.name, _figure_if_any(metric, each.score)] for each in ranking],
+            "Each score is a probe's, on a sample of the rows. The marked backbone was used.",
+            marked=0,
+        )
+
+
+def sweeps(results: Results) -> Iterator[Block]:
+    metric = results.metric
+    for name, method in results.scored.items():
+        if method.sweep:
+            yield Table(
+                name,
+                ["Options", score_axis(metric, "Validation").title, "Training"],
+                [
+                    [
+                        as_flags(each.options),
+                        _figure_if_any(metric, each.score) or each.state,
+                        duration(each.seconds) if each.seconds else "",
+                    ]
+                    for each in method.sweep
+                ],
+                marked=[each.state for each in method.sweep].index("chosen"),
+            )
 
 
 def all_scores(results: Results) -> Iterator[Block]:
@@ -83,7 +119,8 @@ def training(results: Results) -> Iterator[Block]:
         # mlp runs for many more epochs than the rest, which would leave them no room.
         shown = {name: curve for name, curve in curves.items() if name != "mlp"} or curves
         lines = [Series(n, [(e.number, e.validation_score) for e in c]) for n, c in shown.items()]
-        note = "Epoch 0 is a head solved on the frozen network." * (list(curves) != ["mlp"])
+        note = "Epoch 0 is a head solved on the frozen network."
+        note *= any(curve[0].number == 0 for curve in shown.values())
         yield Chart(
             "Score by epoch", lines, Axis("Epoch"), score_axis(results.metric, "Validation"), note
         )
@@ -181,6 +218,10 @@ def against(results: Results) -> Iterator[Block]:
             [[w.label, f"{w.old_f1:.1%}", f"{w.new_f1:.1%}", f"{w.rows:,}"] for w in worse],
             "A class with few rows can fall by chance.",
         )
+
+
+def _figure_if_any(metric: str, score: float | None) -> str:
+    return "" if score is None else figure(metric, score)
 
 
 def _speed(results: Results, method: Scored) -> float:

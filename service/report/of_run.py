@@ -7,7 +7,7 @@ from pathlib import Path
 
 from topwork.finetune.errors import counted, listed
 from topwork.finetune.recipe import Recipe
-from topwork.service.comparison import folder
+from topwork.service.comparison import folder, verdict
 from topwork.service.comparison.results import Glimpses, Mistake, Results
 from topwork.service.report import of_classes, of_methods, of_quantities
 from topwork.service.report.answers import answers
@@ -33,6 +33,9 @@ def document(run: Path, results: Results, *, no_examples: bool) -> Document:
     of_target = of_classes if task.classes else of_quantities
     parts = {
         "Every method": of_methods.scoreboard(results),
+        "The refitted model": iter(verdict.on_the_refit(results)),
+        "The backbones, ranked": of_methods.backbones(results),
+        "The options that were searched": of_methods.sweeps(results),
         "Findings and notices": iter(results.notices),
         "Classes that got worse": of_methods.against(results),
         "Slices": of_methods.slices(results),
@@ -87,7 +90,7 @@ def _reproduction(results: Results) -> Iterator[Block]:
     yield Code(command(results))
     facts = {
         "Seed": str(results.seed),
-        "Backbone": results.backbone or "none",
+        "Backbone": " and ".join(map(str, results.backbones.values())) or "none",
         "Hardware": f"{results.device}, {results.precision}",
         "Versions": ", ".join(map(" ".join, results.versions.items())),
         "Data fingerprint": results.data.fingerprint[:16],

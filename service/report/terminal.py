@@ -9,9 +9,17 @@ from rich.table import Table
 
 from topwork.finetune import metrics
 from topwork.finetune.errors import counted, listed, printable
-from topwork.service.comparison.results import Evaluation, Failed, Plan, Results, Slice, Target
-from topwork.service.comparison.verdict import on_the_rival
-from topwork.service.report.wording import duration, figure, span
+from topwork.service.comparison.results import (
+    Candidate,
+    Evaluation,
+    Failed,
+    Plan,
+    Results,
+    Slice,
+    Target,
+)
+from topwork.service.comparison.verdict import on_the_refit, on_the_rival
+from topwork.service.report.wording import as_flags, duration, figure, span
 
 MOST_COLUMNS_NAMED = 12
 
@@ -37,6 +45,9 @@ def show_plan(plan: Plan) -> None:
         "Task": f"{_task(plan.task)}; judged by {metrics.title(plan.metric)}",
         "Split": f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"
         f"{left_out} ({cut})",
+        "Few rows": "quick methods are cross-validated; saved models learn the validation rows too"
+        if plan.few_rows
+        else None,
         "Methods": ", ".join(map(str, methods)) if isinstance(methods, list) else None,
         "Backbone": plan.backbone,
         "Device": f"{plan.device}, {plan.precision}",
@@ -65,6 +76,8 @@ def _task(task: Target) -> str:
 
 
 def show_results(results: Results, folder: Path) -> None:
+    for ranking in results.setup.rankings.values():
+        _show_ranking(ranking, results.metric)
     table = Table("Method", "Kind", box=box.SIMPLE_HEAD, pad_edge=False)
     metric = results.metric
     for heading in "Validation", f"Test {metrics.title(metric)}", "95% interval", "Training":
@@ -75,7 +88,7 @@ def show_results(results: Results, folder: Path) -> None:
             continue
         table.add_row(
             name,
-            method.family,
+            "cut short" if method.cut_short else method.family,
             figure(metric, method.validation[metric]),
             figure(metric, method.test[metric].value),
             span(metric, method.test[metric]),
@@ -83,16 +96,36 @@ def show_results(results: Results, folder: Path) -> None:
             style="bold" if name == results.best else None,
         )
     console().print(table)
-    for sentence in results.absences:
+    for sentence in [*results.absences, *_searched(results)]:
         say(sentence)
     _show_slices(results.slices)
-    for sentence in results.verdict:
+    for sentence in [*results.verdict, *on_the_refit(results)]:
         say(sentence)
     is_folder = results.data.columns.get("path", "").startswith("not used: file names")
     new = "new-images/" if is_folder else "new.csv"
-    command = f"topwork predict {shlex.quote(str(folder))} {new} --out labelled.csv"
+    model = folder / results.refit.model if results.refit else folder
+    command = f"topwork predict {shlex.quote(str(model))} {new} --out labelled.csv"
     ending = f"\nReport: {folder / 'report.html'}\nNext: {command}"
     console().print(printable(ending), soft_wrap=True)  # Unbroken, to be copied.
+
+
+def _show_ranking(ranking: list[Candidate], metric: str) -> None:
+    table = Table("Backbone", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    table.add_column(f"Frozen {metrics.title(metric)} on a sample", justify="right")
+    for each in ranking:
+        score = "" if each.score is None else figure(metric, each.score)
+        table.add_row(printable(each.name), score, style="bold" if each == ranking[0] else None)
+    console().print(table)
+
+
+def _searched(results: Results) -> list[str]:
+    return [
+        f"{name} did best with {as_flags(tried.options)}."
+        for name, method in results.scored.items()
+        for tried in method.sweep
+        if tried.state == "chosen"
+    ]
 
 
 def show_evaluation(evaluation: Evaluation) -> None:

@@ -3,6 +3,7 @@
 import math
 
 from topwork.finetune import metrics
+from topwork.finetune.fitted import Choice
 from topwork.service.comparison.results import Interval
 
 
@@ -34,6 +35,14 @@ def span(metric: str, interval: Interval) -> str:
     return " to ".join(
         figure(metric, end).removesuffix("%") for end in (interval.low, interval.high)
     )
+
+
+def as_flags(options: Choice) -> str:
+    flags = (
+        f"--{name.replace('_', '-')} {value:{'g' if isinstance(value, float) else ''}}"
+        for name, value in options.items()
+    )
+    return " ".join(flags) or "its defaults"
 
 
 def duration(seconds: float) -> str:

@@ -14,8 +14,8 @@ FORMS: dict[str, Callable[[Document], str]] = {".html": markup.as_html, ".md": m
 
 def finish(run: Path, results: Results) -> None:
     """Write a new run's reports and model cards, and last of all results.json."""
-    for name, method in results.scored.items():
-        _write(model_card.document(results, name), run / method.model / "README.md")
+    for model in (run / folder.MODELS).iterdir():
+        _write(model_card.document(results, model.name), model / "README.md")
     document = of_run.document(run, results, no_examples=False)
     for name in folder.REPORTS:
         _write(document, run / name)

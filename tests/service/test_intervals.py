@@ -6,7 +6,7 @@ from benchmarks import coverage
 from benchmarks.coverage import graded
 from tests.samples import evenly
 from topwork.finetune.tasks import Regression
-from topwork.service.comparison import intervals, verdict
+from topwork.service.comparison import choice, intervals, verdict
 from topwork.service.comparison.results import Interval, Results, Scored
 
 
@@ -60,7 +60,11 @@ def judged(**methods):
             **dict.fromkeys(["fit_seconds", "predict_seconds", "size_bytes"], 1),
             **dict.fromkeys(["precision", "model", "predictions"], ""),
         )
-    gaps, best = verdict.differences(scored, rows), verdict.best_of(scored, "accuracy")
+
+    def best_of(names):
+        return choice.by_score({n: graded(np.arange(100) < 100 * methods[n][1]) for n in names})
+
+    gaps, best = verdict.differences(scored, rows, best_of), best_of(scored)
     results = Results.model_construct(
         best=best, metric="accuracy", methods=scored, differences=gaps
     )

@@ -73,7 +73,12 @@ def test_tiktokens_gpt2_gives_the_same_ids_as_transformers_after_saving(tmp_path
     assert tokenizers.load_tokenizer(tmp_path).encode(texts) == expected
 
 
-def test_a_model_name_stands_for_its_encoding(monkeypatch):
+@pytest.fixture(autouse=True)
+def _no_kept_vocabularies(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
+
+
+def test_a_model_name_stands_for_its_encoding_which_is_downloaded_once(monkeypatch):
     def bytes_only(name):
         ranks = {bytes([byte]): byte for byte in range(256)}
         return tiktoken.Encoding(name, pat_str=".", mergeable_ranks=ranks, special_tokens={})
@@ -81,6 +86,7 @@ def test_a_model_name_stands_for_its_encoding(monkeypatch):
     asked = []
     monkeypatch.setattr(tiktoken, "get_encoding", lambda n: asked.append(n) or bytes_only(n))
     assert TiktokenTokenizer.named("gpt-4o").encode(["hi"]) == [[104, 105]]
+    assert TiktokenTokenizer.named("o200k_base").encode(["hi"]) == [[104, 105]]
     assert asked == ["o200k_base"]
 
 

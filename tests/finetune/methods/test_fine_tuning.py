@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import pyarrow as pa
@@ -8,16 +7,8 @@ from safetensors.torch import load_file
 
 from tests import samples
 from topwork.finetune import hub
-from topwork.finetune.tasks import Judgement
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
-
-
-@pytest.fixture
-def keep_last_epoch(monkeypatch):
-    """Otherwise the untouched epoch 0 may win, and nothing would be seen to move."""
-    later = itertools.count()
-    monkeypatch.setattr(Judgement, "rank", property(lambda _: (next(later), 0)))
 
 
 def changed_weights(run, method, backbone):

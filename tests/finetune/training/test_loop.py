@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests import samples
+from topwork.finetune.encoding.inputs import Vectors
 from topwork.finetune.encoding.lines import Tokens
 from topwork.finetune.errors import NothingTrained
 from topwork.finetune.hardware import Hardware
@@ -78,7 +79,7 @@ def test_the_average_weighs_later_steps_more_and_leaves_training_alone():
         [],
     )
     for rows in torch.randn(20, 3, 4, generator=torch.Generator().manual_seed(0)):
-        stepper.step(rows, samples.evenly(torch.arange(3)))
+        stepper.step(Vectors(rows), samples.evenly(torch.arange(3)), np.arange(3))
         path.append(weight.detach().numpy().copy())
     rising_cubes = [step * (step + 1) * (step + 2) for step in range(1, 21)]
     with stepper.averaged():

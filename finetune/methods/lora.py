@@ -1,0 +1,55 @@
+"""Train low-rank adapters in every block, and the head, starting from the probe."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from topwork.finetune.backbones.base import Backbone
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.methods import probe
+from topwork.finetune.methods.fine_tuning import fine_tune
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Task
+
+RATE_OVER_FULL = 8
+"""A step of an adapter moves the weights far less than a step of the weights themselves."""
+SCALE = 2
+
+build = probe.build
+
+
+def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
+    encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders)
+    with ExitStack() as adapters:
+        for backbone in encoders.backbones.values():
+            adapters.enter_context(_adapted(backbone, recipe.lora_rank))
+        return fine_tune(encoders, features, split, task, recipe, settled, haste=RATE_OVER_FULL)
+
+
+@contextmanager
+def _adapted(backbone: Backbone, rank: int) -> Iterator[None]:
+    """The adapters are merged afterwards, so the saved model is an ordinary one."""
+    from peft import LoraConfig, LoraModel
+    from transformers.pytorch_utils import Conv1D
+
+    inside = {module for block in backbone.blocks for module in block.modules()}
+    layers = {
+        name: module
+        for name, module in backbone.model.named_modules()
+        if module in inside
+        and isinstance(module, nn.Linear | nn.Conv2d | Conv1D)
+        and getattr(module, "groups", 1) == 1  # peft cannot merge into a grouped convolution.
+    }
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=SCALE * rank,
+        target_modules="|".join(layers),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+    )
+    adapted = LoraModel(backbone.model, config, "default")
+    yield
+    adapted.merge_and_unload()

@@ -1,0 +1,57 @@
+"""The best method trained again on more rows, with its settings and its decision rule."""
+
+import time
+from pathlib import Path
+
+from topwork.finetune import deadline, model_folder
+from topwork.finetune.data.summary import Summary
+from topwork.finetune.errors import counted
+from topwork.finetune.events import emit, notice, without_notices
+from topwork.finetune.examples import Examples
+from topwork.finetune.model import Model
+from topwork.service.comparison import folder
+from topwork.service.comparison.intervals import score_intervals
+from topwork.service.comparison.results import Refit, Scored
+from topwork.service.comparison.runner import Comparison, Started, recording_failure
+from topwork.service.methods import METHODS
+
+SCORING_OVER_PREDICTING = 1.3
+
+
+def refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refit | None:
+    emit(Started(folder.REFIT))
+    with recording_failure(out / folder.MODELS / folder.REFIT) as failures:
+        return _refit(comparison, name, earlier, out)
+    notice(f"{name} could not be refitted: {failures[0].error}.")
+    return None
+
+
+def _refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refit:
+    more = comparison.test if comparison.recipe.refit == "all" else None
+    examples = Examples.joined([comparison.seen, more]) if more else comparison.seen
+    rows, settled = comparison.tuner.learnable(examples), comparison.settled[name]
+    if unknown := len(examples) - len(rows):
+        notice(f"The refit leaves out {counted(unknown, 'row')} of labels that training never had.")
+
+    started, scoring = time.perf_counter(), 1 + SCORING_OVER_PREDICTING * earlier.predict_seconds
+    with deadline.wrapping_up(deadline.left() - scoring), without_notices():
+        fitted = comparison.tuner.retrain(METHODS[name], settled, more)
+    seconds = time.perf_counter() - started
+    roles, task = comparison.data.roles, comparison.graded[name].task
+    parts = fitted.preprocessor, fitted.network, task, Summary.of(examples, roles)
+    model = Model(name, roles, *parts, settled.hardware)
+    if more:
+        model_folder.save(model, out / folder.MODELS / folder.REFIT)
+        scores = earlier.test
+    else:
+        outputs, _ = comparison.save_and_predict(model, folder.REFIT, out)
+        scores = score_intervals(comparison.grade(task, outputs))
+    return Refit(
+        method=name,
+        model=f"{folder.MODELS}/{folder.REFIT}",
+        rows=len(rows),
+        fit_seconds=round(seconds, 3),
+        test=scores,
+        test_is_of_the_earlier_model=bool(more),
+        cut_short=fitted.is_cut_short,
+    )

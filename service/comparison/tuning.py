@@ -1,0 +1,155 @@
+"""Choose a method's settings on held-out rows, and train it again with them."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from topwork.finetune import deadline
+from topwork.finetune.data.labelled import Labelled
+from topwork.finetune.data.split import folds_of
+from topwork.finetune.errors import Diverged
+from topwork.finetune.examples import Examples, Rows, Split
+from topwork.finetune.features import Features
+from topwork.finetune.fitted import Choice, Fitted, Search
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.tasks import Judgement
+from topwork.service.comparison import sweeps
+from topwork.service.comparison.results import Tried
+from topwork.service.methods import METHODS, Method
+
+OTHER_RATES = (0.5, 2)
+"""To try when there is time to spare, as multiples of the usual learning rate."""
+
+
+class Settled(NamedTuple):
+    """All that it takes to train the same model on other rows."""
+
+    recipe: Recipe
+    choice: Choice
+    hardware: Hardware
+
+
+@dataclass(frozen=True)
+class Validated:
+    fitted: Fitted
+    """On the training rows."""
+    settled: Settled
+    rows: Rows
+    """Those that it was judged on: the validation rows, and then those of any other folds."""
+    outputs: Tensor
+    judgement: Judgement
+
+
+class Tuner:
+    """It is never handed the test rows, so these cannot sway any choice."""
+
+    def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
+        train, validation, _ = data.split
+        self.recipe, self.task, self._roles = recipe, data.task, data.roles
+        self.seen = data.examples.take(np.concatenate([train, validation]))
+        places = np.arange(len(self.seen))
+        self.split = Split(places[: len(train)], places[len(train) :], places[:0])
+        self.features = Features(self.seen, data.roles, recipe, hardware)
+        self.truth = data.task.truth(self.seen)
+        self._folds = [self.split]
+        if data.has_few_rows:
+            strata = data.task.strata(self.seen.fact("label"))
+            self._folds = folds_of(self.split, strata, self.seen.fact("bond"), recipe.seed)
+
+    def tune(
+        self, method: Method, hardware: Hardware, *, may_use_spare_time: bool = False
+    ) -> tuple[Validated, list[Tried]]:
+        """The best of the combinations that --search gives, and how each did."""
+        best: Validated | None = None
+        tried: list[Tried] = []
+
+        def choices() -> Iterator[Choice]:
+            given = sweeps.combinations(self.recipe, method.options)
+            # Values that are meant for a backbone must not weaken a baseline.
+            yield from [{}] if method.family == "baseline" and given != [{}] else []
+            yield from given
+            if may_use_spare_time and given == [{}] and best and best.fitted.history:
+                rate = best.fitted.history.schedule.learning_rate
+                tried[0].options = {"learning_rate": rate}
+                for share in OTHER_RATES:
+                    yield {"learning_rate": rate * share}
+
+        for choice in choices():
+            if best and deadline.left() < tried[0].seconds:
+                tried.append(Tried(options=choice, state="no time"))
+                continue
+            started = time.perf_counter()
+            try:
+                found = self.validate(method, sweeps.applied(self.recipe, choice), hardware)
+            except Diverged as error:
+                fault = error
+                tried.append(Tried(options=choice, state="diverged"))
+                continue
+            seconds, score = round(time.perf_counter() - started, 3), found.judgement.score
+            tried.append(Tried(options=choice, score=score, seconds=seconds))
+            if not best or found.judgement.rank > best.judgement.rank:
+                best, chosen = found, tried[-1]
+        if not best:
+            raise fault
+        chosen.state = "chosen"
+        return best, tried
+
+    def validate(
+        self, method: Method, recipe: Recipe | None = None, hardware: Hardware | None = None
+    ) -> Validated:
+        """With few rows, a method that is quick to solve is cross-validated."""
+        recipe, hardware = recipe or self.recipe, hardware or self.features.hardware
+        features = self.features.under(recipe, hardware)
+        folds = self._folds if method.is_solved else [self.split]
+        given: Choice = {}
+        if self._folds[1:] and method.family == "fine-tuned":
+            given = self.validate(METHODS["probe"], recipe, hardware).settled.choice
+        fits = [self._fit(method, features, fold, recipe, given) for fold in folds]
+        if folds[1:] and (searches := [fit.search for fit in fits if fit.search]):
+            search = Search.pooled(searches, self.task.metric)
+            fits = [self._fit(method, features, fold, recipe, search.choice) for fold in folds]
+            fits[0] = replace(fits[0], search=search)
+        if history := fits[0].history:
+            kept = {
+                name: getattr(history.schedule, name) for name in ("learning_rate", "batch_size")
+            }
+            recipe = recipe.model_copy(update=kept)
+        rows = np.concatenate([fold.validation for fold in folds])
+        outputs = torch.cat([fit.outputs for fit in fits])
+        judgement = self.task.judge(outputs, self.truth.take(rows))
+        return Validated(
+            fits[0], Settled(recipe, fits[0].choice, hardware), rows, outputs, judgement
+        )
+
+    def retrain(self, method: Method, settled: Settled, more: Examples | None = None) -> Fitted:
+        """On the training and validation rows together, and on any `more`."""
+        recipe, choice, hardware = settled
+        examples, features = self.seen, self.features.under(recipe, hardware)
+        if more:
+            examples = Examples.joined([examples, more])
+            features = Features(examples, self._roles, recipe, hardware)
+        split = self.split._replace(train=self.learnable(examples))
+        return self._fit(method, features, split, recipe, choice)
+
+    def learnable(self, examples: Examples) -> Rows:
+        """The rows whose labels the model has outputs for."""
+        labels, rows = examples.fact("label"), np.arange(len(examples))
+        if not self.task.unknown(labels):
+            return rows
+        return np.flatnonzero([not self.task.unknown(labels[row : row + 1]) for row in rows])
+
+    def _fit(
+        self, method: Method, features: Features, split: Split, recipe: Recipe, settled: Choice
+    ) -> Fitted:
+        with torch.random.fork_rng([0] if features.hardware.is_cuda else []):
+            torch.manual_seed(recipe.seed)
+            fitted = method.fit(features, split, self.task, recipe, settled)
+        if not fitted.outputs.isfinite().all():
+            raise Diverged(f"its outputs are not finite numbers in {features.hardware.precision}")
+        return fitted

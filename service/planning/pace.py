@@ -1,0 +1,64 @@
+"""How long a row takes on this machine, measured on a few of them."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from topwork.finetune.data.labelled import Labelled
+from topwork.finetune.encoding.pixels import ImagePreprocessor
+from topwork.finetune.events import without_notices
+from topwork.finetune.examples import Split
+from topwork.finetune.features import Features
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.training.inference import batch_tokens, outputs_of
+
+TEXTS, IMAGES = 512, 32
+BATCHES_TIMED = 2
+
+
+class Pace(NamedTuple):
+    seconds: float
+    """To encode a row and pass it through the frozen backbones."""
+    image_side: int | None
+
+
+class Stopwatch:
+    def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
+        count = IMAGES if "image" in data.roles.modalities else TEXTS
+        rows = np.random.default_rng(0).permutation(data.split.train)[:count]
+        self._sample, self._hardware = data.examples.take(rows), hardware
+        self._split = Split(np.arange(len(rows)), rows[:0], rows[:0])
+        self._features = Features(self._sample, data.roles, recipe, hardware)
+
+    def raw(self) -> float:
+        """The seconds that it takes to encode a row for the baselines."""
+        preprocessor = self._features.raw(self._split).preprocessor
+        seconds = _timed(lambda: preprocessor.encode(self._sample.table, self._hardware))
+        return seconds / len(self._sample)
+
+    def backbones(self, recipe: Recipe) -> Pace:
+        with without_notices():
+            encoders, preprocessor, inputs = self._features.under(recipe).pretrained(self._split)
+        sizes, hardware = inputs.sizes, self._hardware
+        # Rows of the usual size need little padding, as in the batches of a whole data set.
+        count = max(1, int(BATCHES_TIMED * batch_tokens(hardware) / sizes.mean()))
+        usual = np.argsort(abs(sizes - sizes.mean()))[: max(1, len(sizes) // 4)]
+        rows = np.resize(usual, count)
+        passing = min(
+            _timed(lambda: outputs_of(encoders, inputs, rows, hardware)) for _ in range(2)
+        )
+        encoding = _timed(lambda: preprocessor.encode(self._sample.table, hardware))
+        pixels = preprocessor.parts.get("image")
+        return Pace(
+            float(passing * sizes.mean() / sizes[rows].sum() + encoding / len(sizes)),
+            pixels.side if isinstance(pixels, ImagePreprocessor) else None,
+        )
+
+
+def _timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
