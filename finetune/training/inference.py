@@ -51,7 +51,6 @@ def _forward(network: nn.Module, inputs: Inputs, rows: Rows, hardware: Hardware)
     except (RuntimeError, MemoryError) as error:
         if not memory.ran_out(error) or len(rows) == 1:
             raise
-    memory.release()
     return torch.cat(
         [_forward(network, inputs, half, hardware) for half in np.array_split(rows, 2)]
     )

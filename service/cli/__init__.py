@@ -1,5 +1,7 @@
 """The `topwork` command."""
 
+import atexit
+import gc
 import io
 import sys
 import time
@@ -18,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 when done, 2 when the input or options are at fault, and 1 for anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
+    atexit.register(gc.freeze)  # Sweeping the libraries' objects at exit would take a second.
     # A time limit counts from the start of the process, which has done nothing but compute.
     spent = time.process_time() if arguments is None else 0
     try:

@@ -98,7 +98,8 @@ class Comparison:
                 queue.insert(0, "lora")
             if name == "top":
                 self.features.forget_frozen_outputs()
-            gc.collect()  # The optimiser's state sits in reference cycles.
+            if "epochs" in METHODS[name].options:
+                gc.collect()  # The optimiser's state sits in reference cycles.
         return methods
 
     def best_of(self, names: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from statistics import stdev
 from typing import NamedTuple
 
 from topwork.finetune import metrics
-from topwork.finetune.errors import counted, listed, quoted
+from topwork.finetune.errors import counted, quoted
 from topwork.service.comparison.intervals import Graded, paired_interval
 from topwork.service.comparison.results import (
     PRETRAINED,
@@ -200,11 +200,11 @@ def _answer(name: str, gap: Difference, results: Results) -> str:
     differs = f"differs by {'-' if gap.value < 0 else '+'}{value} {unit(metric)}"
     if is_undecided_for_time(name, results):
         return (
-            f"The time limit did not let {listed(_hurried(question.sides[0], results))} finish, "
+            f"The time limit did not let {_hurried(question.sides[0], results)} finish, "
             f"so this run cannot say what {question.subject} is worth. So far {pair}, {differs}."
         )
     if gap.low > 0 and (hurried := _hurried(question.sides[1], results)):
-        cost += f" The time limit did not let {listed(hurried)} finish, so it may be less."
+        cost += f" The time limit did not let {hurried} finish, so the gain may be less."
     if gap.low > 0 or gap.high < 0:
         change, ends = (
             ("gained", f"{low} to {high}") if gap.low > 0 else ("lost", f"{high} to {low}")
@@ -219,11 +219,11 @@ def _answer(name: str, gap: Difference, results: Results) -> str:
     )
 
 
-def _hurried(families: Sequence[Family], results: Results) -> list[str]:
+def _hurried(families: Sequence[Family], results: Results) -> str:
     """The methods of these families that the time limit cut short or left out."""
-    return [
+    return " or ".join(
         name
         for name, method in results.methods.items()
         if (method.cut_short if isinstance(method, Scored) else method.out_of_time)
         and METHODS[name].family in families
-    ]
+    )
