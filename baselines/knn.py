@@ -67,10 +67,11 @@ class Neighbours(Head):
     def nearest(self, features: Matrix, k: int, distance: str) -> tuple[Tensor, Tensor]:
         """The distances and places of each row's k nearest stored rows, nearest first."""
         stored, stored_norms = self._stored
-        found = []
+        found, began = [], deadline.now()
         step = max(16, MOST_NUMBERS_AT_ONCE // max(stored.shape))
         for start in range(0, features.shape[0], step):
-            deadline.check()
+            pace = (deadline.now() - began) / (start + 4 * step)  # The first rows are the slowest.
+            deadline.check(pace * (features.shape[0] - start))
             rows = _dense_rows(features, start, start + step).to(stored_norms.dtype)
             products = (stored @ rows.T.contiguous()).T
             norms = squared_norms(rows)[:, None]
@@ -115,7 +116,8 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     train, validation = lesson.matrices(features.hardware)
     head = Neighbours(task, train, lesson.training, 1, DISTANCES[0])
     head.to(features.hardware.device)
-    options = lesson.options("k", [k for k in NEIGHBOURS if k <= len(split.train)])
+    rows = len(split.train)
+    options = [min(k, rows) for k in lesson.options("k", [k for k in NEIGHBOURS if k <= rows])]
     nearest = {
         distance: head.nearest(validation, max(options), distance)
         for distance in tracked("searching", lesson.options("distance", DISTANCES))

@@ -74,11 +74,11 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
         raise InputError("its columns are the same in every row")
     for leaves in tracked("growing", lesson.options("leaves", LEAVES)):
         tried, rounds = _grow(lesson, leaves, recipe.seed)
+        search.is_cut_short = deadline.left() < 0
         outputs = tried(inputs.batch(split.validation))
         if search.add({"leaves": leaves, "rounds": rounds}, lesson.judge(outputs)):
             best = Fitted(preprocessor, Network(None, tried), outputs, search)
-        if deadline.left() < 0:
-            search.is_cut_short = True
+        if search.is_cut_short:
             break
     return best
 

@@ -118,7 +118,6 @@ class Features:
         for modality in self.backbone_names:
             self._embedded(modality, joined=True)
             if (key := self._frozen_key(modality)) not in self._frozen:
-                self.forget_frozen_outputs(modality)
                 self._embed(modality, joined=True, record=True)
             if cache := self._frozen[key]:
                 caches[modality] = cache
@@ -174,7 +173,7 @@ class Features:
 
         def encode() -> Encoded:
             inputs = preprocessor.encode(self._cells(modality), self.hardware)
-            self._report_truncation(inputs)
+            self._report_truncation(inputs, preprocessor)
             with backbones.explaining_faults(self.backbone_names[modality], modality):
                 backbone(moved(inputs.batch(np.arange(1)), self.hardware.device))
                 inputs = backbone.adapted(inputs, self.hardware) if is_tuned else inputs
@@ -195,6 +194,7 @@ class Features:
         backbone, inputs = self._backbone(modality)[0], self._read(modality, joined).inputs
         cache, rows = None, np.arange(len(self._examples))
         if record:
+            self.forget_frozen_outputs(modality)
             frozen = len(backbone.blocks) - self.top_blocks(modality)
             cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
         with cache.recording() if cache else nullcontext():
@@ -250,15 +250,18 @@ class Features:
         loaded[0].requires_grad_(False).to(self.hardware.device)
         return loaded
 
-    def _report_truncation(self, inputs: Inputs) -> None:
+    def _report_truncation(self, inputs: Inputs, reader: Preprocessor) -> None:
+        if not isinstance(reader, TextPreprocessor):
+            return
         if isinstance(inputs, Tokens) and len(rows := np.flatnonzero(inputs.truncated)):
             texts = counted(
                 len(rows), "training or validation " + ("pair" if inputs.is_joint else "text")
             )
             notice(
                 f"Truncated {texts} of {len(inputs.sizes):,} for the pretrained methods "
-                f"({self._examples.where(rows)}). To read more, raise --max-tokens, or pool over "
-                f"several windows with --windows {4 * self._recipe.windows}."
+                f"({self._examples.where(rows)}). To read more, raise --max-tokens from "
+                f"{reader.max_tokens}, or pool over several windows with "
+                f"--windows {4 * reader.windows}."
             )
 
 

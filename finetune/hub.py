@@ -35,10 +35,25 @@ def fetch(name: str, *, weights: bool) -> Path:
         folder = download([*SETTINGS_FILES, pattern])
         if any(folder.glob(pattern)):
             return folder
+    if is_offline():
+        raise _not_here(name)
     raise InputError(
         f'No weights of "{name}" could be downloaded. Check the network, '
         "or give --backbone a model with PyTorch weights or a local folder."
     )
+
+
+def assets(*names: str) -> Path:
+    """A place beside the Hub's cache for what Topwork fetches or makes itself."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "topwork", *names)
+
+
+def is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
 
 
 def revision_of(folder: Path) -> str | None:
@@ -49,6 +64,13 @@ def revision_of(folder: Path) -> str | None:
 def read_settings(path: Path) -> dict[str, Any]:
     """One of a model's JSON files, or nothing if the model has no such file."""
     return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _not_here(name: str) -> InputError:
+    return InputError(
+        f'"{name}" is not on this machine, and HF_HUB_OFFLINE is set. Fetch it with '
+        f"topwork backbones download {name}, or give --backbone a local folder."
+    )
 
 
 def _repository(name: str) -> str:
@@ -65,7 +87,7 @@ def _repository(name: str) -> str:
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, is_offline_mode, snapshot_download
+    from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
@@ -78,11 +100,8 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
             )
     except (OSError, errors.HFValidationError) as error:
         reason = error.__cause__ or error
-        if is_offline_mode():
-            raise InputError(
-                f'"{repository}" is not on this machine, and HF_HUB_OFFLINE is set. Fetch it with '
-                "topwork backbones download, or give --backbone a local folder."
-            ) from error
+        if is_offline():
+            raise _not_here(f"{repository}@{revision}" if revision else repository) from error
         if isinstance(reason, errors.HfHubHTTPError | errors.HFValidationError):
             raise InputError(
                 f'The backbone "{repository}" is neither a folder nor a model that the Hugging '

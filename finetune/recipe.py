@@ -32,6 +32,13 @@ def _as_typed(value: object) -> object:
     return str(value) if isinstance(value, int | PurePath) else value
 
 
+def _as_refit(value: object) -> object:
+    meanings = {"all": "all", "true": True, "false": False}
+    if str(value).lower() not in meanings:
+        raise ValueError('give it alone, or with "all"')
+    return meanings[str(value).lower()]
+
+
 def _split_at_commas(value: object) -> object:
     items = _as_sequence(value)
     if not isinstance(items, list | tuple):
@@ -142,7 +149,7 @@ class Recipe(BaseModel):
     """Finish within this many seconds, downloads aside, and put any spare time to use."""
     search: Annotated[tuple[str, ...], BeforeValidator(_as_assignments)] = ()
     """OPTION=A,B,C tries each value of a numeric option on validation rows; repeatable."""
-    refit: bool | Literal["all"] = False
+    refit: Annotated[bool | Literal["all"], BeforeValidator(_as_refit)] = False
     """Train the best method again with the validation rows; with "all", the test rows too."""
 
     repeats: Count = 1
@@ -178,7 +185,7 @@ def explain(error: ValidationError) -> str:
             known = list(Recipe.model_fields)
             faults.append(f'There is no option "{name}".{suggestion(name, known)}')
         else:
-            rule = fault["msg"].replace("Input should", "it should")
+            rule = fault["msg"].replace("Input should", "it should").removeprefix("Value error, ")
             faults.append(f"--{name.replace('_', '-')} cannot be {fault['input']}: {rule}.")
     return " ".join(faults)
 

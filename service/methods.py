@@ -20,7 +20,8 @@ from topwork.service.comparison.folder import best_model_of
 from topwork.service.comparison.results import Family
 
 PENALTIES = ("l1", "l2")
-READING = ("max_tokens", "windows", "image_size")
+READING = {"max_tokens": "text", "windows": "text", "image_size": "image"}
+"""The options for how a backbone reads, and what it reads."""
 STEPPING = (*PENALTIES, "epochs", "learning_rate", "batch_size", "weight_decay")
 TUNING = (*READING, *STEPPING)
 
@@ -67,7 +68,7 @@ METHODS = {
         "frozen",
         svm.fit,
         svm.build,
-        READING,
+        tuple(READING),
         is_solved=True,
         holds="the features of up to 4,096 training rows",
     ),

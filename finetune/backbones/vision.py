@@ -72,6 +72,12 @@ class VisionBackbone(Backbone):
 
     def forward(self, batch: Pixels) -> Tensor:
         pixels = (batch.floats() - self.mean) / self.std
+        if not self.is_pretrained and len(pixels) == 1 and torch.is_grad_enabled():
+            # BatchNorm may have one value to a channel, of which it cannot take a variance.
+            return self._embedded(pixels.expand(2, -1, -1, -1))[:1]
+        return self._embedded(pixels)
+
+    def _embedded(self, pixels: Tensor) -> Tensor:
         return self.embed(pixels.contiguous(memory_format=torch.channels_last)).float()
 
     def without_frozen_work(self, batch: Pixels) -> Pixels:

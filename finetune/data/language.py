@@ -15,13 +15,11 @@ MOST_FOREIGN_SHARE = 0.08
 
 
 def is_english(texts: pa.Table, rows: Rows) -> bool:
-    """Whether every column is, in nearly all of these rows that have any text there."""
-    sample = texts.take(np.random.default_rng(0).permutation(rows)[:ROWS_SAMPLED])
-    for column in sample.columns:
-        cells = [cell[:CHARACTERS_READ] for cell in column.to_pylist() if cell]
-        if sum(map(_is_foreign, cells)) > MOST_FOREIGN_SHARE * len(cells):
-            return False
-    return True
+    """Whether nearly all of these rows are. A row's columns are read together, longest first."""
+    sample = texts.take(np.random.default_rng(0).permutation(rows)[:ROWS_SAMPLED]).to_pylist()
+    cells = (sorted(filter(None, row.values()), key=len, reverse=True) for row in sample)
+    joined = [" ".join(each)[:CHARACTERS_READ] for each in cells if each]
+    return sum(map(_is_foreign, joined)) <= MOST_FOREIGN_SHARE * len(joined)
 
 
 def _is_foreign(text: str) -> bool:

@@ -101,14 +101,14 @@ class TiktokenTokenizer:
     @classmethod
     def _kept(cls, name: str) -> Self:
         """Kept under HF_HOME, so that one folder holds all that a machine with no network needs."""
-        from huggingface_hub import cached_assets_path
-
-        folder = cached_assets_path("topwork", "tiktoken", name)
+        folder = hub.assets("tiktoken", name)
         with suppress(OSError, ValueError):  # It is not there, or was not written to its end.
             return cls.load(folder)
         encoding = _download(name)
         tokenizer = cls(encoding.name, encoding._pat_str, encoding._mergeable_ranks)
-        tokenizer.save(folder)
+        with suppress(OSError):  # The cache may be read-only.
+            folder.mkdir(parents=True, exist_ok=True)
+            tokenizer.save(folder)
         return tokenizer
 
     @classmethod
@@ -154,9 +154,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 def _download(name: str) -> "tiktoken.Encoding":
     """tiktoken downloads with no time-out, so it does so in a thread that can be left behind."""
     import tiktoken
-    from huggingface_hub import is_offline_mode
 
-    if is_offline_mode() and "TIKTOKEN_CACHE_DIR" not in os.environ:
+    if hub.is_offline() and "TIKTOKEN_CACHE_DIR" not in os.environ:
         raise InputError(
             f'The tiktoken vocabulary "{name}" is not on this machine, and HF_HUB_OFFLINE is set. '
             f"Fetch it with topwork backbones download --tokenizer {name}."

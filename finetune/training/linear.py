@@ -1,7 +1,9 @@
 """Fit a linear head, in closed form or by L-BFGS, choosing its penalty on validation rows."""
 
 import copy
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +23,7 @@ from topwork.finetune.training.lesson import Lesson
 
 INVERSE_PENALTIES = (0.3, 1, 3, 10, 30, 100, 300, 1_000)
 """As scikit-learn's C for rows of unit length. Each solution is the start of the next."""
-MOST_ITERATIONS = 100
+FEWEST_EVALUATIONS, MOST_ITERATIONS = 10, 100
 WEIGHT_TOLERANCE = 0.02
 
 
@@ -48,25 +50,28 @@ def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column
 
     search, solutions = Search(is_by_loss=True), []
     for l2 in tracked("solving", lesson.options("l2", penalties)):
+        if solutions and deadline.left() < 0:
+            search.is_cut_short = True
+            break
         if exact:
             exact.solve(head, l2)
         else:
-            minimise(head, train, truth, lesson.task, recipe.l1, l2)
+            search.is_cut_short = not minimise(head, train, truth, lesson.task, recipe.l1, l2)
         with torch.no_grad():
             outputs = head(validation).cpu()
         solutions.append((copy.deepcopy(head), outputs))
         if not search.add({"l2": l2}, lesson.judge(outputs)):
-            break
-        if deadline.left() < 0:
-            search.is_cut_short = True
             break
     return Solution(*solutions[search.chosen], search)
 
 
 def minimise(
     head: LinearHead, features: Matrix, truth: Truth, task: Task, l1: float, l2: float
-) -> None:
-    """Minimise the mean loss + l1 * |W| + l2 / 2 * W², from the head's present weights."""
+) -> bool:
+    """Minimise the mean loss + l1 * |W| + l2 / 2 * W², from the head's present weights.
+
+    Return whether there was time to finish.
+    """
     times = _multiplier(features)
     # |W| has no gradient at zero. As the least (U² + V²) / 2 with U * V = W, it is smooth.
     gains = torch.ones_like(head.weight, requires_grad=True)
@@ -82,6 +87,8 @@ def minimise(
 
     def objective() -> Tensor:
         deadline.check()
+        if next(evaluations) > FEWEST_EVALUATIONS and deadline.left() < 0:
+            raise TimeoutError
         optimizer.zero_grad()
         weight = head.weight * gains if l1 else head.weight
         losses = task.loss(times(weight) + head.bias, truth.targets)
@@ -91,10 +98,14 @@ def minimise(
         loss.backward()
         return loss.detach()
 
-    optimizer.step(objective)
+    evaluations, is_finished = itertools.count(), False
+    with suppress(TimeoutError):
+        optimizer.step(objective)
+        is_finished = True
     optimizer.zero_grad()
     if l1:
         head.weight.detach().mul_(gains.detach())
+    return is_finished
 
 
 def _multiplier(features: Matrix) -> Callable[[Tensor], Tensor]:

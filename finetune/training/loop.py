@@ -55,10 +55,13 @@ def train(
     best = _Best(stepper.state, lesson)
     epochs = [] if start is None else [best.consider(0, start, None, 0.0)]
     is_enough, is_out_of_time = False, False
+    seconds_to_go_on = -math.inf
     for stretch in _stretches(lesson, schedule, recipe):
+        if is_out_of_time := deadline.left() < seconds_to_go_on:
+            break
         started = time.perf_counter()
         network.train()
-        number = _step_through(stretch, stepper, lesson, schedule)
+        number, seconds_to_go_on = _step_through(stretch, stepper, lesson, schedule)
         loss = stepper.take_loss()
         with stepper.averaged():
             outputs = outputs_of(network, lesson.inputs, lesson.split.validation, hardware)
@@ -74,8 +77,11 @@ def train(
     return History(schedule, epochs, best.epoch, is_out_of_time and not is_enough), best.outputs
 
 
-def _step_through(stretch: Stretch, stepper: Stepper, lesson: Lesson, schedule: Schedule) -> float:
-    """Return the epochs done. They fall short if only the time for a last check is left."""
+def _step_through(
+    stretch: Stretch, stepper: Stepper, lesson: Lesson, schedule: Schedule
+) -> tuple[float, float]:
+    """Stop while there is time for a check. Return the epochs done, and what a step and a check
+    would take."""
     lengths = dict.fromkeys([schedule.fewest_epochs, schedule.most_epochs])
     stage = f"epoch {stretch.end:g} of {' to '.join(map(str, lengths))}"
     started, rows_done = time.perf_counter(), 0
@@ -85,8 +91,9 @@ def _step_through(stretch: Stretch, stepper: Stepper, lesson: Lesson, schedule: 
         rows_to_come = len(rows) + CHECK_OVER_STEP * len(lesson.split.validation)
         seconds = rows_to_come * (time.perf_counter() - started) / rows_done
         if deadline.left() < seconds and done < len(stretch.batches):
-            return stretch.start + (stretch.end - stretch.start) * done / len(stretch.batches)
-    return stretch.end
+            share = done / len(stretch.batches)
+            return stretch.start + share * (stretch.end - stretch.start), seconds
+    return stretch.end, seconds
 
 
 def _stretches(lesson: Lesson, schedule: Schedule, recipe: Recipe) -> Iterator[Stretch]:

@@ -114,7 +114,7 @@ class Stepper:
         """Return whether there was anything left to try."""
         if self._rows_at_once > 1:
             self._rows_at_once = math.ceil(self._rows_at_once / 2)
-            notice("Memory ran out, so each batch is trained on in pieces, to the same effect.")
+            notice("Memory ran out, so each batch is trained on in pieces, whose gradients add up.")
         elif not self._is_checkpointing and memory.trained_blocks(self._network):
             self._is_checkpointing = True
             notice("Memory ran out on single rows, so activations are computed twice, not kept.")

@@ -38,7 +38,7 @@ def download(*names: str, tokenizer: tuple[str, ...] = ()) -> None:
         names: Backbones. Default: the whole catalogue and three tiktoken vocabularies.
         tokenizer: A tiktoken encoding or model name; repeatable.
     """
-    from huggingface_hub.constants import HF_HOME
+    from huggingface_hub.constants import HF_ASSETS_CACHE, HF_HUB_CACHE
 
     from topwork.service import downloads
 
@@ -49,4 +49,7 @@ def download(*names: str, tokenizer: tuple[str, ...] = ()) -> None:
         missing += [name] if fault else []
     if missing:
         raise InputError(f"Could not fetch {listed(missing)}.")
-    print(f"Copy {HF_HOME} to the other machine, and there set HF_HOME to it and HF_HUB_OFFLINE=1.")
+    print(
+        f"They are in {HF_HUB_CACHE} and {HF_ASSETS_CACHE}. On the other machine, put these in "
+        "$HF_HOME as hub and assets, and set HF_HUB_OFFLINE=1."
+    )

@@ -7,7 +7,7 @@ import numpy as np
 from topwork.finetune import metrics
 from topwork.service.comparison.intervals import Graded, paired_interval
 
-FAVOURITES = ("probe", "svm", "full", "lora", "top", "linear", "trees", "mlp", "knn")
+FAVOURITES = ("svm", "probe", "full", "lora", "top", "linear", "trees", "mlp", "knn")
 """The methods that are likeliest to be best on few rows, in order."""
 
 
@@ -23,12 +23,10 @@ def by_score(held_out: Mapping[str, Graded]) -> str:
 
 def beyond_luck(held_out: Mapping[str, Graded]) -> str:
     """On few rows the top score is mostly luck, so the favourite stands unless clearly beaten."""
-    favourite = next(name for name in (*FAVOURITES, *held_out) if name in held_out)
-
-    def least_gain(name: str) -> float:
+    best, *challengers = sorted(held_out, key=lambda name: (*FAVOURITES, name).index(name))
+    for name in challengers:
         # The validation rows come first, and only the cross-validated methods have more.
-        shared = np.arange(min(len(held_out[each].groups) for each in (name, favourite)))
-        return paired_interval(held_out[name].take(shared), held_out[favourite].take(shared)).low
-
-    gains = {favourite: 0.0} | {name: least_gain(name) for name in held_out if name != favourite}
-    return max(gains, key=gains.__getitem__)
+        shared = np.arange(min(len(held_out[each].groups) for each in (name, best)))
+        if paired_interval(held_out[name].take(shared), held_out[best].take(shared)).low > 0:
+            best = name
+    return best

@@ -78,6 +78,9 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
             if (draft / name).exists():
                 (draft / name).rename(folder / name)
         (folder / SETUP).unlink(missing_ok=True)
+    except InputError:
+        (folder / SETUP).unlink(missing_ok=True)  # It did not work.
+        raise
     finally:
         if _is_run(folder) or not _is_run(draft):  # Never delete the only finished run.
             shutil.rmtree(draft, ignore_errors=True)

@@ -116,6 +116,7 @@ def _views(
     views = {"Raw features": dense(features.raw(split).inputs.batch(rows))}
     if families := {method.family for method in scored.values()} & set(PRETRAINED):
         joined = "frozen" not in families
+        features = comparison.features_of(n for n, m in scored.items() if m.family in families)
         views["Pretrained embeddings"] = _standardised(
             features.embeddings(split, joined=joined).batch(rows)
         )
@@ -124,8 +125,7 @@ def _views(
         name = comparison.best_of(tuned)
         encoder = model_folder.load(out / scored[name].model, BUILDERS, hardware).network.encoder
         assert encoder
-        own = features.under(comparison.settled[name].recipe)
-        inputs = own.pretrained(split, joined=True).inputs
+        inputs = comparison.features_of([name]).pretrained(split, joined=True).inputs
         views[f"Fine-tuned embeddings ({name})"] = _standardised(
             outputs_of(encoder, inputs, rows, hardware)
         )

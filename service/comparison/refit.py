@@ -29,17 +29,17 @@ def refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refi
 def _refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refit:
     more = comparison.test if comparison.recipe.refit == "all" else None
     examples = Examples.joined([comparison.seen, more]) if more else comparison.seen
-    rows, settled = comparison.tuner.learnable(examples), comparison.settled[name]
+    rows, formula = comparison.tuner.learnable(examples), comparison.formulas[name]
     if unknown := len(examples) - len(rows):
         notice(f"The refit leaves out {counted(unknown, 'row')} of labels that training never had.")
 
     started, scoring = time.perf_counter(), 1 + SCORING_OVER_PREDICTING * earlier.predict_seconds
     with deadline.wrapping_up(deadline.left() - scoring), without_notices():
-        fitted = comparison.tuner.retrain(METHODS[name], settled, more)
+        fitted = comparison.tuner.retrain(METHODS[name], formula, more)
     seconds = time.perf_counter() - started
     roles, task = comparison.data.roles, comparison.graded[name].task
     parts = fitted.preprocessor, fitted.network, task, Summary.of(examples, roles)
-    model = Model(name, roles, *parts, settled.hardware)
+    model = Model(name, roles, *parts, formula.hardware)
     if more:
         model_folder.save(model, out / folder.MODELS / folder.REFIT)
         scores = earlier.test

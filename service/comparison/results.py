@@ -86,6 +86,7 @@ class Setup(BaseModel):
     train_share: float = 1.0
     seconds_a_row: float = 0.0
     """Through the frozen backbones, as measured under a time limit."""
+    notices: list[str] = []
 
     def applied(self, recipe: Recipe) -> Recipe:
         return recipe.model_copy(update=self.options)
@@ -107,7 +108,9 @@ class Tried(BaseModel):
     options: Choice
     score: float | None = None
     seconds: float = 0.0
-    state: Literal["chosen", "tried", "diverged", "no time"] = "tried"
+    chosen: bool = False
+    fault: str | None = None
+    """That it diverged, ran out of memory, had no time or was cut short."""
 
 
 class Scored(BaseModel):
@@ -140,6 +143,11 @@ class Scored(BaseModel):
     @property
     def choice(self) -> Choice:
         return self.trials[self.search["chosen"]].choice if self.search else {}
+
+    @property
+    def held_out(self) -> dict[str, float]:
+        """On all the rows that it was chosen by."""
+        return self.cross_validation or self.validation
 
     @property
     def kept_its_start(self) -> bool:

@@ -17,6 +17,7 @@ from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.data.summary import Summary
 from topwork.finetune.errors import Diverged, InputError, first_line
 from topwork.finetune.events import Event, emit, notice
+from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
@@ -28,7 +29,7 @@ from topwork.service.comparison import choice, folder, sweeps
 from topwork.service.comparison.intervals import Graded, score_intervals
 from topwork.service.comparison.results import Failed, Scored, Tried
 from topwork.service.comparison.timetable import Timetable
-from topwork.service.comparison.tuning import Settled, Tuner, Validated
+from topwork.service.comparison.tuning import Formula, Tuner, Validated
 from topwork.service.methods import BUILDERS, METHODS, READING, Method, runnable
 
 SHARE_BEFORE_RETRAINING = 0.45
@@ -59,12 +60,12 @@ class Comparison:
         )
         self.test = data.examples.take(data.split.test)
         self.validation_truth = self.tuner.truth.take(self.split.validation)
-        self.settled: dict[str, Settled] = {}
+        self.formulas: dict[str, Formula] = {}
         self.held_out: dict[str, Graded] = {}
         self.graded: dict[str, Graded] = {}
         self.outputs: dict[str, Tensor] = {}
         """Each model's, on the test rows."""
-        self._timetable = Timetable(seconds_a_row, data.split)
+        self._timetable = Timetable(seconds_a_row, data.split, self.features.has_pairs)
 
     @cached_property
     def summary(self) -> Summary:
@@ -106,6 +107,10 @@ class Comparison:
         rule = choice.beyond_luck if self.data.has_few_rows else choice.by_score
         return rule({name: self.held_out[name] for name in names})
 
+    def features_of(self, names: Iterable[str]) -> Features:
+        """As the best of these methods read the rows."""
+        return self.features.under(self.formulas[self.best_of(names)].recipe)
+
     def grade(self, task: Task, outputs: Tensor) -> Graded:
         return Graded(task, task.truth(self.test), task.decide(outputs), self.test.fact("cluster"))
 
@@ -141,15 +146,16 @@ class Comparison:
             name, self.data.roles, final.preprocessor, final.network, task, self.summary, hardware
         )
         started = time.perf_counter()
-        outputs, seconds = self.save_and_predict(model, name, out)
+        with self._timetable.allowance_to_score(method, later):
+            outputs, seconds = self.save_and_predict(model, name, out)
         self._timetable.learn(method, time.perf_counter() - started)
         groups = self.seen.fact("cluster")[validated.rows]
         self.held_out[name] = Graded(task, truth, task.decide(validated.outputs), groups)
-        self.settled[name], self.outputs[name] = validated.settled, outputs
+        self.formulas[name], self.outputs[name] = validated.formula, outputs
         self.graded[name] = self.grade(task, outputs)
         is_folded = len(validated.rows) > len(self.split.validation)
-        is_searched = sweeps.combinations(self.recipe, method.options) != [{}]
-        is_search_cut = is_searched and any(each.state == "no time" for each in tried)
+        is_searched = sweeps.bears_on(self.recipe, method)
+        is_search_cut = is_searched and any(t.fault in ("no time", "cut short") for t in tried)
         return Scored(
             family=method.family,
             validation=task.scores(fitted.outputs, self.validation_truth),
@@ -175,7 +181,7 @@ class Comparison:
         if self.data.has_few_rows:
             with deadline.wrapping_up(SHARE_BEFORE_RETRAINING * deadline.left()):
                 validated, tried = self.tuner.tune(method, hardware)
-            return validated, tried, self.tuner.retrain(method, validated.settled)
+            return validated, tried, self.tuner.retrain(method, validated.formula)
         is_last = method.family == "fine-tuned" and not later
         has_spare = is_last and deadline.is_set() and not self.recipe.learning_rate
         validated, tried = self.tuner.tune(method, hardware, may_use_spare_time=has_spare)
@@ -205,7 +211,11 @@ def recording_failure(model: Path) -> Iterator[list[Failed]]:
     try:
         yield failures
     except deadline.OutOfTime:
-        failures.append(Failed(error="the time limit left no time", skipped=True, out_of_time=True))
+        failures.append(
+            Failed(
+                error="it could not finish inside the time limit", skipped=True, out_of_time=True
+            )
+        )
     except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
         kind = "" if isinstance(error, Diverged | InputError) else f"{type(error).__name__}: "
         failures.append(

@@ -30,7 +30,7 @@ from topwork.service.comparison.results import (
 )
 from topwork.service.comparison.rivals import Rival
 from topwork.service.comparison.runner import Comparison, Started
-from topwork.service.methods import BUILDERS, runnable
+from topwork.service.methods import BUILDERS
 from topwork.service.planning.setup import Planner, too_short
 
 LIBRARIES = ("topwork", "torch", "transformers", "timm", "accelerate", "tokenizers", "numpy")
@@ -46,7 +46,10 @@ class Study:
                 "--time-limit cannot go with --repeats or --learning-curve, whose runs compare "
                 "only if each is trained to its end. Leave one out."
             )
-        sweeps.check(recipe, runnable(recipe.methods, data.roles).values())
+        sweeps.check(recipe, data.roles)
+        if recipe.refit is True and data.has_few_rows:
+            notice("--refit adds nothing here: with few rows, every model learns them all.")
+            recipe = recipe.model_copy(update={"refit": False})
         self.data, self.recipe, self.hardware = data, recipe, hardware
         self._planner = Planner(data, recipe, hardware)
         self._backbones = self._planner.candidates
@@ -88,6 +91,8 @@ class Study:
             if against:
                 self._rival = Rival.of(against, self._given_test, data.roles, data.task, hardware)
             setup = self.setup = saved or self._planner.setup()
+            for text in saved.notices if saved else ():
+                notice(text)
             if setup.train_share < 1:
                 self.data = data.with_share(setup.train_share, self.recipe.seed)
             recipe = setup.applied(self.recipe)
@@ -147,8 +152,7 @@ class Study:
 
     def _too_short(self) -> InputError:
         """The time ran out where the plan said that it would not, so only a guess is left."""
-        limit = self.recipe.time_limit or 0
-        return too_short(limit, max(limit, -deadline.left()))
+        return too_short(self.recipe, max(self.recipe.time_limit or 0, -deadline.left()))
 
     def _origins(self) -> dict[str, Origin]:
         features = self._comparison.features

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from itertools import product
 
 from topwork.finetune.errors import InputError, listed, suggestion
+from topwork.finetune.examples import Roles
 from topwork.finetune.fitted import Choice
 from topwork.finetune.recipe import Recipe
-from topwork.service.methods import METHODS, READING, Method
+from topwork.service.methods import METHODS, READING, Method, runnable
 
 MOST_COMBINATIONS = 200
 SEARCHABLE = sorted({option for method in METHODS.values() for option in method.options})
@@ -31,11 +32,13 @@ def values_of(recipe: Recipe) -> dict[str, list[int | float]]:
     return lists
 
 
-def check(recipe: Recipe, methods: Collection[Method]) -> None:
-    lists = values_of(recipe)
+def check(recipe: Recipe, roles: Roles) -> None:
+    lists, methods = values_of(recipe), runnable(recipe.methods, roles).values()
     for name in lists:
         if getattr(recipe, name) != Recipe.model_fields[name].default:
             raise InputError(f"--{flag(name)} is both given and searched. Leave one out.")
+        if name in READING and READING[name] not in roles.modalities:
+            raise InputError(f"--search {flag(name)} needs a column of {READING[name]}.")
         if not any(name in method.options for method in methods):
             users = [each for each, method in METHODS.items() if name in method.options]
             raise InputError(
@@ -53,6 +56,10 @@ def combinations(recipe: Recipe, options: Collection[str]) -> list[Choice]:
     """Of the values for these options. With none, there is one combination, which is empty."""
     lists = {name: values for name, values in values_of(recipe).items() if name in options}
     return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+
+
+def bears_on(recipe: Recipe, method: Method) -> bool:
+    return not values_of(recipe).keys().isdisjoint(method.options)
 
 
 def first_readings(recipe: Recipe) -> Choice:

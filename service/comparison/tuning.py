@@ -1,7 +1,8 @@
 """Choose a method's settings on held-out rows, and train it again with them."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,15 +20,17 @@ from topwork.finetune.fitted import Choice, Fitted, Search
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Judgement
+from topwork.finetune.training import memory
 from topwork.service.comparison import sweeps
 from topwork.service.comparison.results import Tried
 from topwork.service.methods import METHODS, Method
 
 OTHER_RATES = (0.5, 2)
 """To try when there is time to spare, as multiples of the usual learning rate."""
+FAULTS: dict[type, str] = {Diverged: "diverged", deadline.OutOfTime: "no time"}
 
 
-class Settled(NamedTuple):
+class Formula(NamedTuple):
     """All that it takes to train the same model on other rows."""
 
     recipe: Recipe
@@ -39,7 +42,7 @@ class Settled(NamedTuple):
 class Validated:
     fitted: Fitted
     """On the training rows."""
-    settled: Settled
+    formula: Formula
     rows: Rows
     """Those that it was judged on: the validation rows, and then those of any other folds."""
     outputs: Tensor
@@ -66,39 +69,22 @@ class Tuner:
         self, method: Method, hardware: Hardware, *, may_use_spare_time: bool = False
     ) -> tuple[Validated, list[Tried]]:
         """The best of the combinations that --search gives, and how each did."""
-        best: Validated | None = None
-        tried: list[Tried] = []
-
-        def choices() -> Iterator[Choice]:
-            given = sweeps.combinations(self.recipe, method.options)
-            # Values that are meant for a backbone must not weaken a baseline.
-            yield from [{}] if method.family == "baseline" and given != [{}] else []
-            yield from given
-            if may_use_spare_time and given == [{}] and best and best.fitted.history:
-                rate = best.fitted.history.schedule.learning_rate
-                tried[0].options = {"learning_rate": rate}
-                for share in OTHER_RATES:
-                    yield {"learning_rate": rate * share}
-
-        for choice in choices():
-            if best and deadline.left() < tried[0].seconds:
-                tried.append(Tried(options=choice, state="no time"))
-                continue
-            started = time.perf_counter()
-            try:
-                found = self.validate(method, sweeps.applied(self.recipe, choice), hardware)
-            except Diverged as error:
-                fault = error
-                tried.append(Tried(options=choice, state="diverged"))
-                continue
-            seconds, score = round(time.perf_counter() - started, 3), found.judgement.score
-            tried.append(Tried(options=choice, score=score, seconds=seconds))
-            if not best or found.judgement.rank > best.judgement.rank:
-                best, chosen = found, tried[-1]
-        if not best:
-            raise fault
-        chosen.state = "chosen"
-        return best, tried
+        sweep = _Sweep(
+            lambda choice: self.validate(method, sweeps.applied(self.recipe, choice), hardware)
+        )
+        is_searched = sweeps.bears_on(self.recipe, method)
+        # Values that are meant for a backbone must not weaken a baseline.
+        if method.family == "baseline" or not is_searched:
+            sweep.attempt({})
+        for choice in sweeps.combinations(self.recipe, method.options) if is_searched else ():
+            sweep.attempt(choice)
+        if may_use_spare_time and not is_searched:
+            rate = sweep.best.formula.recipe.learning_rate
+            assert rate
+            sweep.tried[0].options = {"learning_rate": rate}
+            for share in OTHER_RATES:
+                sweep.attempt({"learning_rate": rate * share})
+        return sweep.best, sweep.tried
 
     def validate(
         self, method: Method, recipe: Recipe | None = None, hardware: Hardware | None = None
@@ -109,7 +95,7 @@ class Tuner:
         folds = self._folds if method.is_solved else [self.split]
         given: Choice = {}
         if self._folds[1:] and method.family == "fine-tuned":
-            given = self.validate(METHODS["probe"], recipe, hardware).settled.choice
+            given = self.validate(METHODS["probe"], recipe, hardware).formula.choice
         fits = [self._fit(method, features, fold, recipe, given) for fold in folds]
         if folds[1:] and (searches := [fit.search for fit in fits if fit.search]):
             search = Search.pooled(searches, self.task.metric)
@@ -124,16 +110,17 @@ class Tuner:
         outputs = torch.cat([fit.outputs for fit in fits])
         judgement = self.task.judge(outputs, self.truth.take(rows))
         return Validated(
-            fits[0], Settled(recipe, fits[0].choice, hardware), rows, outputs, judgement
+            fits[0], Formula(recipe, fits[0].choice, hardware), rows, outputs, judgement
         )
 
-    def retrain(self, method: Method, settled: Settled, more: Examples | None = None) -> Fitted:
+    def retrain(self, method: Method, formula: Formula, more: Examples | None = None) -> Fitted:
         """On the training and validation rows together, and on any `more`."""
-        recipe, choice, hardware = settled
+        recipe, choice, hardware = formula
         examples, features = self.seen, self.features.under(recipe, hardware)
         if more:
             examples = Examples.joined([examples, more])
-            features = Features(examples, self._roles, recipe, hardware)
+            alone = recipe.model_copy(update={"methods": ()})  # Nothing is kept for other methods.
+            features = Features(examples, self._roles, alone, hardware)
         split = self.split._replace(train=self.learnable(examples))
         return self._fit(method, features, split, recipe, choice)
 
@@ -153,3 +140,41 @@ class Tuner:
         if not fitted.outputs.isfinite().all():
             raise Diverged(f"its outputs are not finite numbers in {features.hardware.precision}")
         return fitted
+
+
+class _Sweep:
+    """Tries options in turn. One that fails does not cost the others."""
+
+    def __init__(self, validate: Callable[[Choice], Validated]) -> None:
+        self._validate = validate
+        self._outcome: Validated | Exception = deadline.OutOfTime()
+        self.tried: list[Tried] = []
+
+    @property
+    def best(self) -> Validated:
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def attempt(self, options: Choice) -> None:
+        best = self._outcome if isinstance(self._outcome, Validated) else None
+        self.tried.append(tried := Tried(options=options))
+        started = time.perf_counter()
+        try:
+            # The time that is left after wrapping up is needed to score what there is.
+            with deadline.within(deadline.left() if best else math.inf):
+                if best and (history := best.fitted.history):
+                    deadline.check(sum(epoch.seconds for epoch in history.epochs))
+                found = self._validate(options)
+        except (Diverged, deadline.OutOfTime, RuntimeError, MemoryError) as error:
+            if isinstance(error, RuntimeError) and not memory.ran_out(error):
+                raise
+            tried.fault = FAULTS.get(type(error), "out of memory")
+            self._outcome = best or error.with_traceback(None)
+            return
+        tried.score, tried.seconds = found.judgement.score, round(time.perf_counter() - started, 3)
+        tried.fault = "cut short" if found.fitted.is_cut_short else None
+        if not best or found.judgement.rank > best.judgement.rank:
+            self._outcome = found
+            for each in self.tried:
+                each.chosen = each is tried

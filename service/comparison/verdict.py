@@ -142,7 +142,7 @@ def on_the_refit(results: Results) -> list[str]:
     hurry = ", until the time limit cut it short" * refit.cut_short
     return [
         f"Refit: {refit.model} is {refit.method} trained again on {counted(refit.rows, 'row')}"
-        f"{hurry}. {outcome}"
+        f"{hurry}. {outcome} Name that folder to use it: the run's stands for the earlier model."
     ]
 
 

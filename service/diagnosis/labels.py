@@ -51,6 +51,7 @@ def out_of_fold(case: Case) -> Doubts | None:
     families = {method.family for method in case.scored.values()} & set(PRETRAINED)
     inputs: Inputs
     if families:
+        features = comparison.features_of(n for n, m in case.scored.items() if m.family in families)
         inputs = features.embeddings(comparison.split, joined="frozen" not in families)
     else:
         inputs = features.raw(comparison.split).inputs

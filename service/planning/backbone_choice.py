@@ -8,7 +8,7 @@ import numpy as np
 from topwork.finetune import backbones, catalogue, deadline, hub
 from topwork.finetune.data import language
 from topwork.finetune.data.labelled import Labelled
-from topwork.finetune.errors import InputError
+from topwork.finetune.errors import Diverged, InputError
 from topwork.finetune.events import emit, notice, without_notices
 from topwork.finetune.examples import Modality
 from topwork.finetune.hardware import Hardware
@@ -59,34 +59,37 @@ def at_hand(
 
 def rank(data: Labelled, recipe: Recipe, option: str, hardware: Hardware) -> list[Candidate]:
     """The backbones that an option lists, best first, by a probe on a sample of the rows."""
-    sample, found, faults = _sample(data, recipe), dict[str, Judgement](), []
+    sample, found, faults = _sample(data, recipe), dict[str, Judgement](), dict[str, str]()
     names = catalogue.named_in(getattr(recipe, option))
-    with deadline.within(MOST_SHARE_OF_THE_TIME * deadline.left()):
-        for name in names:
-            emit(Started(name))
-            own = recipe.model_copy(update={option: name, "methods": ("probe",)})
-            try:
-                with without_notices():
-                    found[name] = Tuner(sample, own, hardware).validate(METHODS["probe"]).judgement
-            except InputError as error:
-                faults.append(str(error))
-                notice(f"Skipped {name}: {error}")
-            except deadline.OutOfTime:
-                if not found:
-                    notice(f"The time limit is too short to rank backbones, so {name} is used.")
-                    return [Candidate(name=name, score=None)]
-                notice(f"Skipped {name}: the time limit left no time to rank it.")
-    if not found:
-        raise InputError(f"None of the {len(names)} backbones can be used. {faults[0]}")
+    seconds_each = MOST_SHARE_OF_THE_TIME * deadline.left() / len(names)
+    for name in names:
+        emit(Started(name))
+        own = recipe.model_copy(update={option: name, "methods": ("probe",)})
+        try:
+            with without_notices(), deadline.within(seconds_each):
+                found[name] = Tuner(sample, own, hardware).validate(METHODS["probe"]).judgement
+        except (InputError, Diverged) as error:
+            faults[name] = str(error).removesuffix(".")
+            notice(f"Skipped {name}: {faults[name]}.")
+        except deadline.OutOfTime:
+            notice(f"The time limit left no time to rank {name}.")
+    if len(faults) == len(names):
+        raise InputError(f"None of the {len(names)} backbones can be used. {faults[names[0]]}.")
     ranked = sorted(found, key=lambda name: found[name].rank, reverse=True)
-    return [Candidate(name=name, score=found[name].score) for name in ranked]
+    return [
+        *(Candidate(name=name, score=found[name].score) for name in ranked),
+        *(Candidate(name=name, score=None) for name in names if name not in {*found, *faults}),
+    ]
 
 
 def _use(data: Labelled, modality: Modality) -> catalogue.Use:
     if modality == "image":
         return "images"
     texts = data.examples.table.select(data.roles.modalities["text"])
-    return "English text" if language.is_english(texts, data.split.train) else "multilingual text"
+    if language.is_english(texts, data.split.train):
+        return "English text"
+    notice("Some of the text is not in English, so the default backbone is a multilingual one.")
+    return "multilingual text"
 
 
 def _sample(data: Labelled, recipe: Recipe) -> Labelled:

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.encoding.pixels import ImagePreprocessor
+from topwork.finetune.errors import Diverged
 from topwork.finetune.events import without_notices
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
@@ -60,5 +62,6 @@ class Stopwatch:
 
 def _timed(work: Callable[[], object]) -> float:
     started = time.perf_counter()
-    work()
+    with suppress(Diverged):  # The method that meets it will try again in fp32, or report it.
+        work()
     return time.perf_counter() - started

@@ -1,6 +1,5 @@
 """Fit a run to its time limit: a larger backbone or image if it allows, and less if it must."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -46,10 +45,13 @@ class Sizer:
         data: Labelled,
         recipe: Recipe,
         models: Mapping[str, list[catalogue.Entry]],
+        runners_up: Mapping[str, list[str]],
         hardware: Hardware,
     ) -> None:
-        """`models` has the small and the large model for each backbone that may be changed."""
+        """For each backbone option: the small and the large model, or else the user's others."""
         self._data, self._recipe, self._models = data, recipe, models
+        self._runners_up = runners_up
+        self._has_pairs = len(data.roles.modalities.get("text", [])) == 2
         self._stopwatch = Stopwatch(data, recipe, hardware)
         methods = runnable(recipe.methods, data.roles).values()
         self._pretrained = [method for method in methods if method.family != "baseline"]
@@ -62,7 +64,7 @@ class Sizer:
         ample = max(AMPLE_ROWS, AMPLE_ROWS_OF_AN_OUTPUT * self._data.task.width)
         least = min(1 / 2, ample / rows)
         if share < least and self._baselines and self._pretrained:
-            options, share = {}, self._share_that_fits(0.0)  # The baselines will have to do.
+            share = self._share_that_fits(0.0)  # The baselines will have to do.
         if share < least:
             raise TooShort(self._shortfall(0.0 if self._baselines else seconds, least))
         return Setup(options=options, train_share=min(1, share), seconds_a_row=seconds)
@@ -100,6 +102,8 @@ class Sizer:
         for option, (small, large) in self._models.items():
             if getattr(self._recipe, option) == large.name:
                 yield {option: small.name}
+        for option, names in self._runners_up.items():
+            yield from ({option: name} for name in names)
         for share, tokens in SMALLER:
             if pace.image_side and not self._recipe.image_size:
                 yield {"image_size": round(share * pace.image_side)}
@@ -116,26 +120,30 @@ class Sizer:
 
     def _fits(self, seconds: float, *, tuned: bool) -> bool:
         """Whether the frozen methods fit, and if `tuned`, an epoch of the cheapest fine-tuning."""
-        train, _, test = map(len, self._data.split)
+        train, validation, test = map(len, self._data.split)
         frozen = [method for method in self._pretrained if not method.epoch_cost]
         trained = [method for method in self._pretrained if method.epoch_cost]
         rows = test * (len(frozen) - 1)
         if trained and (tuned or not frozen):
             rows += test + round(trained[0].epoch_cost * train)
+            rows += (train + validation) * bool(frozen and self._has_pairs)
         return self._needed(seconds, 1) + seconds * rows <= self._available()
 
     def _needed(self, seconds: float, share: float) -> float:
         """To encode and embed the rows, and to score the baselines and one pretrained method."""
         train, validation, test = map(len, self._data.split)
         seen = share * train + validation
-        return seconds * (seen + test) + self._raw * (seen + self._baselines * test)
+        passes = seen + test
+        if self._pretrained and (cost := self._pretrained[0].epoch_cost):
+            passes += timetable.LEAST_EPOCHS * cost * share * train + validation
+        return seconds * passes + self._raw * (seen + self._baselines * test)
 
     def _share_that_fits(self, seconds: float) -> float:
         fixed = self._needed(seconds, 0)
         return (self._available() - fixed) / (self._needed(seconds, 1) - fixed)
 
     def _shortfall(self, seconds: float, share: float) -> float:
-        return math.ceil((self._needed(seconds, share) - self._available()) / PLANNED_SHARE)
+        return (self._needed(seconds, share) - self._available()) / PLANNED_SHARE
 
     def _available(self) -> float:
         left = timetable.for_methods(self._recipe, deadline.left())

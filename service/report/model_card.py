@@ -21,7 +21,7 @@ def document(results: Results, name: str) -> Document:
     origin = f"from {backbones}" if family in PRETRAINED else "from scratch"
     held = [
         METHODS[name].holds,
-        "a hash of each training and validation row, by which a known row can be recognised",
+        "a hash of each row that it was trained or chosen on, by which a row can be recognised",
         "the commonest words and categories, and the spread of each column",
     ]
     scores = [
@@ -38,6 +38,7 @@ def document(results: Results, name: str) -> Document:
         f"Topwork {results.versions['topwork']}. The scores hold for rows like its test rows."
     )
     caveats = on_the_refit(results) if refit else []
+    caveats += ["With few rows, it has learnt the validation rows too."] * results.few_rows
     table = Table("", ["Score", "Value", "95% interval"], scores)
     return Document(
         f"Model card: {name}",

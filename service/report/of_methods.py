@@ -7,7 +7,15 @@ from statistics import mean, stdev
 from topwork.finetune import metrics
 from topwork.service.comparison.results import Results, Scored
 from topwork.service.report.document import Axis, Block, Chart, Point, Series, Table
-from topwork.service.report.wording import amount, as_flags, duration, figure, size, span
+from topwork.service.report.wording import (
+    amount,
+    as_flags,
+    cross_validated,
+    duration,
+    figure,
+    size,
+    span,
+)
 
 SEARCHED = {"k": "k", "l2": "L2 penalty", "penalty": "Penalty", "leaves": "Leaves"}
 ON_ENOUGH_ROWS = "The marked method was best on validation rows, which alone choose."
@@ -33,6 +41,7 @@ def scoreboard(results: Results) -> Iterator[Block]:
             score_axis(metric).title,
             "95% interval",
             "Validation",
+            *["Five folds"] * results.few_rows,
             "Training",
             "Rows a second",
             "Size",
@@ -43,6 +52,7 @@ def scoreboard(results: Results) -> Iterator[Block]:
                 figure(metric, scores[name].value),
                 span(metric, scores[name]),
                 figure(metric, method.validation[metric]),
+                *[cross_validated(metric, method)] * results.few_rows,
                 duration(method.fit_seconds),
                 f"{_speed(results, method):,.0f}",
                 size(method.size_bytes),
@@ -73,7 +83,7 @@ def backbones(results: Results) -> Iterator[Block]:
     for ranking in results.setup.rankings.values():
         yield Table(
             "",
-            ["Backbone", score_axis(metric, "Validation").title],
+            ["Backbone", score_axis(metric, "Held-out").title],
             [[each.name, _figure_if_any(metric, each.score)] for each in ranking],
             "Each score is a probe's, on a sample of the rows. The marked backbone was used.",
             marked=0,
@@ -86,16 +96,16 @@ def sweeps(results: Results) -> Iterator[Block]:
         if method.sweep:
             yield Table(
                 name,
-                ["Options", score_axis(metric, "Validation").title, "Training"],
+                ["Options", score_axis(metric, "Held-out").title, "Training"],
                 [
                     [
-                        as_flags(each.options),
-                        _figure_if_any(metric, each.score) or each.state,
+                        as_flags(each.options) + f" ({each.fault})" * bool(each.fault),
+                        _figure_if_any(metric, each.score),
                         duration(each.seconds) if each.seconds else "",
                     ]
                     for each in method.sweep
                 ],
-                marked=[each.state for each in method.sweep].index("chosen"),
+                marked=[each.chosen for each in method.sweep].index(True),
             )
 
 

@@ -37,8 +37,9 @@ class Display:
             case Finished(_, Failed(error=error, skipped=False)):
                 self._say(f"{self._method}failed: {error}", "red")
             case Finished(_, result, metric) if not isinstance(result, Failed):
-                value = figure(metric, result.validation[metric])
-                score = f"{value} validation {metrics.title(metric)}"
+                value = figure(metric, result.held_out[metric])
+                rows = "cross-validated" if result.cross_validation else "validation"
+                score = f"{value} {rows} {metrics.title(metric)}"
                 self._say(f"{self._method}{score}, {duration(result.fit_seconds)}", "dim")
             case Progress():
                 self._advance(event)

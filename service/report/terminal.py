@@ -19,7 +19,7 @@ from topwork.service.comparison.results import (
     Target,
 )
 from topwork.service.comparison.verdict import on_the_refit, on_the_rival
-from topwork.service.report.wording import as_flags, duration, figure, span
+from topwork.service.report.wording import as_flags, cross_validated, duration, figure, span
 
 MOST_COLUMNS_NAMED = 12
 
@@ -80,7 +80,14 @@ def show_results(results: Results, folder: Path) -> None:
         _show_ranking(ranking, results.metric)
     table = Table("Method", "Kind", box=box.SIMPLE_HEAD, pad_edge=False)
     metric = results.metric
-    for heading in "Validation", f"Test {metrics.title(metric)}", "95% interval", "Training":
+    folded = ["Five folds"] * results.few_rows
+    for heading in (
+        "Validation",
+        *folded,
+        f"Test {metrics.title(metric)}",
+        "95% interval",
+        "Training",
+    ):
         table.add_column(heading, justify="right")
     for name, method in results.methods.items():
         if isinstance(method, Failed):
@@ -90,6 +97,7 @@ def show_results(results: Results, folder: Path) -> None:
             name,
             "cut short" if method.cut_short else method.family,
             figure(metric, method.validation[metric]),
+            *[cross_validated(metric, method)] * results.few_rows,
             figure(metric, method.test[metric].value),
             span(metric, method.test[metric]),
             duration(method.fit_seconds),
@@ -103,7 +111,7 @@ def show_results(results: Results, folder: Path) -> None:
         say(sentence)
     is_folder = results.data.columns.get("path", "").startswith("not used: file names")
     new = "new-images/" if is_folder else "new.csv"
-    model = folder / results.refit.model if results.refit else folder
+    model = folder / refit.model if (refit := results.refit) and not refit.cut_short else folder
     command = f"topwork predict {shlex.quote(str(model))} {new} --out labelled.csv"
     ending = f"\nReport: {folder / 'report.html'}\nNext: {command}"
     console().print(printable(ending), soft_wrap=True)  # Unbroken, to be copied.
@@ -124,7 +132,7 @@ def _searched(results: Results) -> list[str]:
         f"{name} did best with {as_flags(tried.options)}."
         for name, method in results.scored.items()
         for tried in method.sweep
-        if tried.state == "chosen"
+        if tried.chosen
     ]
 
 

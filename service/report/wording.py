@@ -4,7 +4,7 @@ import math
 
 from topwork.finetune import metrics
 from topwork.finetune.fitted import Choice
-from topwork.service.comparison.results import Interval
+from topwork.service.comparison.results import Interval, Scored
 
 
 def figure(metric: str, score: float) -> str:
@@ -35,6 +35,10 @@ def span(metric: str, interval: Interval) -> str:
     return " to ".join(
         figure(metric, end).removesuffix("%") for end in (interval.low, interval.high)
     )
+
+
+def cross_validated(metric: str, method: Scored) -> str:
+    return figure(metric, method.cross_validation[metric]) if method.cross_validation else ""
 
 
 def as_flags(options: Choice) -> str:

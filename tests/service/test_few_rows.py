@@ -59,11 +59,21 @@ def held_out(right, rows):
 @pytest.mark.parametrize(
     ("others", "best"),
     [
-        ({"svm": held_out(72, 100)}, "probe"),
+        ({"probe": held_out(72, 100)}, "svm"),
         ({"linear": held_out(95, 100)}, "linear"),
-        # The probe has the first twenty rows right too, and they are all that full was tried on.
-        ({"full": held_out(20, 20)}, "probe"),
+        # svm has the first twenty rows right too, and they are all that full was tried on.
+        ({"full": held_out(20, 20)}, "svm"),
     ],
 )
 def test_only_a_clear_win_on_the_same_rows_displaces_the_favourite(others, best):
-    assert choice.beyond_luck({"probe": held_out(70, 100)} | others) == best
+    assert choice.beyond_luck({"svm": held_out(70, 100)} | others) == best
+
+
+def test_two_rows_of_a_class_are_enough_for_every_method(train):
+    assert not train(samples.texts(2), test=TEST).results.failed
+
+
+def test_a_refit_is_left_out_where_it_would_be_a_copy(train):
+    results = train(FEW, test=TEST, methods="linear", refit=True).results
+    assert not results.refit
+    assert any("--refit adds nothing" in notice for notice in results.notices)

@@ -14,7 +14,7 @@ def test_each_combination_scores_what_it_scores_alone_and_the_best_is_kept(train
     for tried in top.sweep:
         alone = train(DATA, methods="top", epochs=3, **tried.options).results.scored["top"]
         assert tried.score == alone.validation["accuracy"]
-        if tried.state == "chosen":
+        if tried.chosen:
             assert (top.test, top.curve[-1].train_loss) == (alone.test, alone.curve[-1].train_loss)
     assert top.validation["accuracy"] == max(tried.score for tried in top.sweep)
     assert not run.results.scored["probe"].sweep
@@ -35,7 +35,10 @@ def test_values_for_a_backbone_do_not_weaken_a_baseline(train):
 
 def test_a_value_that_diverges_does_not_cost_the_others(train):
     full = train(DATA, methods="full", epochs=1, search="learning-rate=1e30,1e-4").results
-    assert [tried.state for tried in full.scored["full"].sweep] == ["diverged", "chosen"]
+    assert [(t.fault, t.chosen) for t in full.scored["full"].sweep] == [
+        ("diverged", False),
+        (None, True),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +50,7 @@ def test_a_value_that_diverges_does_not_cost_the_others(train):
         ({"search": "epochs=1,many"}, "--epochs cannot be many"),
         ({"search": "epochs=1,2", "epochs": 3}, "both given and searched"),
         ({"search": "lora-rank=1,2"}, "It is for lora"),
+        ({"search": "image-size=32,64"}, "needs a column of image"),
         ({"search": "top-blocks=1,9"}, "has only 3 blocks"),
         ({"search": "max-tokens=16,9999"}, "reads at most"),
         ({"search": {"epochs": list(range(1, 30)), "l1": list(range(9))}}, "261 combinations"),

@@ -9,6 +9,7 @@ import torch
 
 import topwork
 from tests import samples
+from topwork.baselines import knn
 from topwork.finetune import catalogue, deadline, hub
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import VisionBackbone
@@ -110,13 +111,14 @@ def test_rows_are_dropped_only_when_nothing_else_fits(train, clock):
     assert any("of the training rows" in notice for notice in results.notices)
 
 
-def test_a_limit_that_is_too_short_is_refused_with_one_that_does(train, clock, tmp_path):
+@pytest.mark.parametrize("options", [{"methods": "probe"}, {"methods": "full", "refit": True}])
+def test_a_limit_that_is_too_short_is_refused_with_one_that_does(train, clock, tmp_path, options):
     with pytest.raises(topwork.InputError, match="is too short") as refusal:
-        train(DATA, time_limit=20, methods="probe", out=tmp_path / "refused")
+        train(DATA, time_limit=20, out=tmp_path / "refused", **options)
     assert not (tmp_path / "refused").exists()
     needed = int(re.search(r"about (\d+) seconds", str(refusal.value))[1])
-    assert 20 < needed < 100
-    assert train(DATA, time_limit=needed, methods="probe").best == "probe"
+    assert 20 < needed < 300
+    assert train(DATA, time_limit=needed, **options).best == options["methods"]
 
 
 def test_downloads_do_not_count(train, clock, monkeypatch, tiny_text_backbone):
@@ -148,3 +150,39 @@ def test_a_run_that_was_stopped_keeps_its_plan(train, clock, two_sizes, monkeypa
 def test_a_limit_does_not_go_with_reruns(train):
     with pytest.raises(topwork.InputError, match="cannot go with --repeats"):
         train(DATA, time_limit=100, repeats=2)
+
+
+def test_a_searched_value_that_has_no_time_does_not_cost_the_others(train, clock):
+    run = train(DATA, time_limit=100, methods="probe", search="max-tokens=32,64")
+    probe = run.results.scored["probe"]
+    assert [tried.fault for tried in probe.sweep] == [None, "no time"]
+    assert probe.cut_short
+
+
+def test_values_that_share_the_embeddings_are_all_tried(train, clock):
+    run = train(DATA, time_limit=105, methods="probe", search="l2=0.001,0.01,0.1")
+    assert not any(tried.fault for tried in run.results.scored["probe"].sweep)
+
+
+def test_training_stops_in_time_when_an_epoch_is_one_batch(train, clock):
+    run = train(DATA, time_limit=900, methods="full", batch_size=360, epochs=30)
+    assert clock.seconds <= 900
+    assert run.results.scored["full"].cut_short
+
+
+def test_a_slow_candidate_does_not_cost_the_run(train, clock, two_sizes):
+    run = train(DATA, time_limit=200, backbone=two_sizes[::-1], methods="probe")
+    assert run.results.backbone == two_sizes[0]
+
+
+def test_knn_leaves_the_later_baselines_their_time(train, clock, monkeypatch):
+    def slowly(*args):
+        clock.seconds += 1
+        return dense_rows(*args)
+
+    dense_rows = knn._dense_rows
+    monkeypatch.setattr(knn, "_dense_rows", slowly)
+    monkeypatch.setattr(knn, "MOST_NUMBERS_AT_ONCE", 1)
+    results = train(samples.houses(2_000), label="price", time_limit=30).results
+    assert results.methods["knn"].out_of_time
+    assert not results.scored["trees"].cut_short

@@ -75,7 +75,7 @@ def test_tiktokens_gpt2_gives_the_same_ids_as_transformers_after_saving(tmp_path
 
 @pytest.fixture(autouse=True)
 def _no_kept_vocabularies(monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
 
 
 def test_a_model_name_stands_for_its_encoding_which_is_downloaded_once(monkeypatch):

@@ -58,3 +58,9 @@ def test_the_verdict_tells_the_weights_from_the_architecture(train):
     weighed = run.results.differences["weights"]
     assert (weighed.method, weighed.against) == ("full", "scratch")
     assert any("the same network from random weights" in line for line in run.verdict)
+
+
+def test_scratch_takes_a_last_batch_of_one_small_picture(train, tmp_path):
+    options = {"validation": PICTURES[:6], "test": PICTURES[:6], "image_size": 32, "epochs": 1}
+    backbone = samples.random_timm_backbone(tmp_path / "b")
+    assert train(PICTURES[6:15], backbone=backbone, methods="scratch", **options).best == "scratch"
