@@ -60,7 +60,7 @@ def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
             stepper.step(inputs, truth, rows, noise)
 
     with backbone.prepared_to_train(inputs.parts[modality], hardware):
-        stepper = Stepper(network, data.task, schedule, recipe, hardware, {})
+        stepper = Stepper(network, data.task.loss, schedule, recipe, hardware, {})
         take(WARM_UP_STEPS)
         started = time.perf_counter()
         take(TIMED_STEPS)

@@ -78,13 +78,13 @@ def notice(text: str) -> None:
 
 
 @contextmanager
-def stage(name: str, total: int) -> Iterator[Callable[[], None]]:
+def stage(name: str, total: int) -> Iterator[Callable[..., None]]:
     """Yield a function to call after each of `total` steps. The stage may end early."""
     done = 0
 
-    def advance() -> None:
+    def advance(steps: int = 1) -> None:
         nonlocal done
-        done += 1
+        done += steps
         emit(Progress(name, done, total))
 
     emit(Progress(name, 0, total))

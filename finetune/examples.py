@@ -2,10 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -78,6 +78,8 @@ class Examples:
     path: Path | None = None
     """The table's file, from beside which its image paths start."""
     separator: str | None = None
+    shown_elsewhere: Callable[[str, Callable[[pa.ChunkedArray], Any]], Any] = lambda *_: None
+    """For a piece of a source: the first thing that a function finds in the whole of a column."""
 
     @classmethod
     def of(
@@ -87,7 +89,7 @@ class Examples:
         places: Sequence[str] | None = None,
         parts: Sequence[str | None] | None = None,
     ) -> Self:
-        count = table.num_rows
+        count = len(places) if places else table.num_rows
         facts = {
             "source": pa.repeat(name, count),
             "place": pa.array(places or [f"row {row + 1}" for row in range(count)], pa.string()),
@@ -98,7 +100,7 @@ class Examples:
     @classmethod
     def joined(cls, several: Sequence[Self]) -> Self:
         tables = pa.concat_tables([each.table for each in several], promote_options="permissive")
-        facts = pa.concat_tables(each.facts for each in several)
+        facts = pa.concat_tables([each.facts for each in several], promote_options="default")
         return replace(several[0], table=tables, facts=facts)
 
     def __len__(self) -> int:
@@ -120,6 +122,14 @@ class Examples:
         return bool(self.table.column_names == ["path", "image", "label"]) and (
             self.table["path"].equals(self.facts["place"])
         )
+
+    @property
+    def faults(self) -> dict[int, str]:
+        """Why each damaged row of a stream could not be read."""
+        if "fault" not in self.facts.column_names:
+            return {}
+        rows = np.flatnonzero(self.facts["fault"].is_valid())
+        return dict(zip(rows.tolist(), self.facts["fault"].take(rows).to_pylist(), strict=True))
 
     def fact(self, name: str) -> np.ndarray:
         return np.asarray(self.facts[name].to_numpy())

@@ -27,7 +27,7 @@ from topwork.finetune.encoding.tokenizers import BackboneTokenizer, TiktokenToke
 from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples, Modality, Roles, Split
+from topwork.finetune.examples import Examples, Modality, Roles, Rows, Split
 from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Encoders
@@ -44,6 +44,11 @@ class Encoded(NamedTuple):
     inputs: Inputs
 
 
+class Raw(NamedTuple):
+    preprocessor: RowPreprocessor
+    inputs: Inputs
+
+
 class Pretrained(NamedTuple):
     encoders: Encoders
     """Methods copy them before they change them."""
@@ -55,8 +60,14 @@ class Features:
     """Where a method asks for rows `joined`, the two texts of a pair are read together."""
 
     def __init__(
-        self, examples: Examples, roles: Roles, recipe: Recipe, hardware: Hardware
+        self,
+        examples: Examples,
+        roles: Roles,
+        recipe: Recipe,
+        hardware: Hardware,
+        unlabelled: pa.Table | None = None,
     ) -> None:
+        self._unlabelled = unlabelled
         self.hardware, self.cache = hardware, Cache()
         self.has_pairs = len(roles.modalities.get("text", [])) == 2
         self._examples, self._columns, self._recipe = examples, roles.modalities, recipe
@@ -83,14 +94,14 @@ class Features:
         truth = self.cache.once("truth", lambda: task.truth(self._examples))
         return Lesson(inputs, truth, split, task, settled)
 
-    def raw(self, split: Split, only: Iterable[Modality] | None = None) -> Encoded:
+    def raw(self, split: Split, only: Iterable[Modality] | None = None) -> Raw:
         """The rows as the baselines see them: one matrix, from no pretrained weights."""
         encoders = {"text": self._bags, "image": self._grids, "table": self._table}
         parts = {modality: encoders[modality](split) for modality in only or self._columns}
         preprocessors, inputs = _unzipped(parts)
         scaling = balanced(inputs, split.train)
         preprocessor = RowPreprocessor(preprocessors, self._columns, scaling)
-        return Encoded(preprocessor, Stacked(inputs, scaling))
+        return Raw(preprocessor, Stacked(inputs, scaling))
 
     def pretrained(self, split: Split, *, joined: bool = False) -> Pretrained:
         """The backbones, and the rows as they read them."""
@@ -134,6 +145,34 @@ class Features:
         if (trained := self._recipe.top_blocks or max(1, blocks // 3)) > blocks:
             raise InputError(f'"{name}" has only {counted(blocks, "block")}. Lower --top-blocks.')
         return trained
+
+    def student_blocks(self, modality: Modality) -> int:
+        """How many of a backbone's blocks distil keeps."""
+        backbone, name = self._backbone(modality)[0], self.backbone_names[modality]
+        if not backbone.can_drop_blocks:
+            raise InputError(
+                f'distil drops blocks, and those of "{name}" differ. Use a transformer.'
+            )
+        if (kept := self._recipe.student_blocks or len(backbone.blocks) // 2) >= len(
+            backbone.blocks
+        ):
+            blocks = counted(len(backbone.blocks), "block")
+            raise InputError(f'"{name}" has only {blocks}. Lower --student-blocks.')
+        return kept
+
+    def with_unlabelled(self, split: Split) -> tuple[Apart, Rows]:
+        """The rows and then the unlabelled ones, as fine-tuning reads them; and the latter."""
+        encoders, preprocessor, inputs = self.pretrained(split, joined=True)
+        if self._unlabelled:
+            own = self._examples.table.select(self._unlabelled.column_names)
+            encoded = preprocessor.encode(pa.concat_tables([own, self._unlabelled]), self.hardware)
+            assert isinstance(encoded, Apart)
+            adapted = {
+                modality: backbone.adapted(encoded.parts[modality], self.hardware)
+                for modality, backbone in encoders.backbones.items()
+            }
+            inputs = Apart({**encoded.parts, **adapted})
+        return inputs, np.arange(len(self._examples), len(inputs.sizes))
 
     def _cells(self, modality: Modality) -> pa.Table:
         return self._examples.table.select(self._columns[modality])

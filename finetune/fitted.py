@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
-from topwork.finetune.encoding.inputs import Preprocessor
+from topwork.finetune.encoding.rows import RowPreprocessor
 from topwork.finetune.network import Network
 from topwork.finetune.tasks import Judgement
 from topwork.finetune.training.schedule import Schedule
@@ -80,19 +80,20 @@ class History:
 
 @dataclass(frozen=True)
 class Fitted:
-    preprocessor: Preprocessor
+    preprocessor: RowPreprocessor
     network: Network
     outputs: Tensor
     """On the validation rows."""
     search: Search | None = None
     history: History | None = None
     needs_calibration: bool = True
+    also_chosen: Choice = field(default_factory=dict)
 
     @property
     def choice(self) -> Choice:
         """All that was chosen on the validation rows."""
         epochs: Choice = {"epochs": self.history.best_epoch} if self.history else {}
-        return (self.search.choice if self.search else {}) | epochs
+        return (self.search.choice if self.search else {}) | epochs | self.also_chosen
 
     @property
     def is_cut_short(self) -> bool:

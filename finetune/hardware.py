@@ -7,7 +7,7 @@ from typing import Self, get_args
 import torch
 
 from topwork.finetune.errors import InputError, listed
-from topwork.finetune.recipe import Device, Precision
+from topwork.finetune.recipe import Device, ScoringPrecision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -18,10 +18,15 @@ class Hardware:
     precision: str
 
     @classmethod
-    def choose(cls, device: Device = "auto", precision: Precision = "auto") -> Self:
-        for option, value, kind in ("device", device, Device), ("precision", precision, Precision):
+    def choose(cls, device: Device = "auto", precision: ScoringPrecision = "auto") -> Self:
+        options = ("device", device, Device), ("precision", precision, ScoringPrecision)
+        for option, value, kind in options:
             if value not in get_args(kind):
                 raise InputError(f"--{option} cannot be {value}. Use {listed(get_args(kind))}.")
+        if precision == "int8":
+            if device not in ("auto", "cpu"):
+                raise InputError("--precision int8 runs on the CPU. Leave out --device.")
+            return cls(torch.device("cpu"), precision)
         present = {
             "cuda": torch.cuda.is_available(),
             "mps": torch.backends.mps.is_available(),
@@ -37,6 +42,10 @@ class Hardware:
     @property
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def is_half(self) -> bool:
+        return self.precision in HALF_TYPES
 
     def autocast(self) -> AbstractContextManager[object]:
         half = HALF_TYPES.get(self.precision)

@@ -2,43 +2,39 @@
 
 import os
 import warnings
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
-from topwork.finetune.data import columns, in_memory, sources
-from topwork.finetune.data.cells import mask_of
+from topwork.finetune import int8
+from topwork.finetune.data import in_memory, sources
+from topwork.finetune.data.streams import Stream
 from topwork.finetune.data.summary import Summary
-from topwork.finetune.encoding.inputs import Preprocessor, UnreadableRows
-from topwork.finetune.errors import Diverged, InputError, counted, quoted
-from topwork.finetune.examples import Examples, Roles, Rows
+from topwork.finetune.encoding.rows import RowPreprocessor
+from topwork.finetune.errors import InputError, counted, quoted
+from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
+from topwork.finetune.pipeline import Outputs, Pipeline
 from topwork.finetune.tasks import Task
-from topwork.finetune.training.inference import outputs_of
 
 ROWS_AT_ONCE, IMAGES_AT_ONCE = 16_384, 512
-
-
-class Outputs(NamedTuple):
-    values: Tensor
-    """Zeros where a row could not be read."""
-    errors: dict[int, str]
 
 
 @dataclass(frozen=True, repr=False)
 class Model:
     method: str
     roles: Roles
-    preprocessor: Preprocessor
+    preprocessor: RowPreprocessor
     network: Network
     task: Task
     summary: Summary
     hardware: Hardware
+    digest: str = ""
+    """Of the folder that it was loaded from."""
 
     def __repr__(self) -> str:
         return (
@@ -65,42 +61,34 @@ class Model:
         """For each row: the `prediction`, its `confidence` or interval, and any `error`."""
         return self.tabulate(self.outputs(self.examples_of(data)), probabilities=probabilities)
 
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        plain = Pipeline(
+            self.roles, self.preprocessor, self.network, self.hardware, self.task.width
+        )
+        if self.hardware.precision != "int8":
+            return plain
+        return int8.Int8Pipeline.of(plain, self.digest, self.task.disagreement)
+
     def outputs(self, examples: Examples) -> Outputs:
-        selection = columns.select(examples, self.roles)
-        outputs = Outputs(torch.zeros(len(examples), self.task.width), selection.faults(self.roles))
-        readable = np.delete(np.arange(len(examples)), list(outputs.errors))
+        pipeline, stream = self.pipeline, Stream.of(examples)
+        if len(examples) >= int8.FEWEST_ROWS_TO_CHECK:
+            pipeline.check(stream)
         step = IMAGES_AT_ONCE if "image" in self.roles.modalities else ROWS_AT_ONCE
-        for start in range(0, len(readable), step):
-            self._fill(outputs, selection.table, readable[start : start + step])
-        return outputs
+        values, errors = [torch.zeros(0, self.task.width)], dict[int, str]()
+        for number, run in enumerate(stream.in_runs(step)):
+            outputs = pipeline.run(pipeline.encode(pipeline.select(run)), "predicting")
+            values.append(outputs.values)
+            errors |= {number * step + row: why for row, why in outputs.errors.items()}
+        return Outputs(torch.cat(values), errors)
 
     def tabulate(self, outputs: Outputs, *, probabilities: bool) -> pa.Table:
-        errors = pa.array(map(outputs.errors.get, range(len(outputs.values))), pa.string())
-        decoded = pa.table(self.task.decode(outputs.values, probabilities=probabilities))
-        rows = pa.array(np.arange(len(errors)), mask=mask_of(errors.is_valid()))
-        return decoded.take(rows).append_column("error", errors)
-
-    def _fill(self, outputs: Outputs, table: pa.Table, rows: Rows) -> None:
-        try:
-            outputs.values[rows] = self._run(table.take(rows))
-        except UnreadableRows as unreadable:
-            outputs.errors.update({int(rows[i]): why for i, why in unreadable.reasons.items()})
-            if len(rest := np.delete(rows, list(unreadable.reasons))):
-                self._fill(outputs, table, rest)
-
-    def _run(self, table: pa.Table) -> Tensor:
-        inputs, rows = self.preprocessor.encode(table, self.hardware), np.arange(len(table))
-        try:
-            return outputs_of(self.network, inputs, rows, self.hardware, "predicting")
-        except Diverged:
-            if self.hardware.precision == "fp32":
-                raise
-            return outputs_of(self.network, inputs, rows, replace(self.hardware, precision="fp32"))
+        return outputs.tabulated(self.task.decode(outputs.values, probabilities=probabilities))
 
     def examples_of(self, data: object) -> Examples:
         """Read a table, a path, or a plain list of this model's inputs."""
         if isinstance(data, os.PathLike) or (isinstance(data, str) and data.startswith("hf://")):
-            return sources.read(data, self.roles.inputs)
+            return sources.stream(data, self.roles.inputs).whole()
         return sources.read(in_memory.as_table(data, self.roles.inputs))
 
     def _warned(self, table: pa.Table) -> pa.Table:

@@ -46,7 +46,7 @@ def load(folder: Path, builders: Mapping[str, Build], hardware: Hardware) -> Mod
                 f"{folder} is a model of format {manifest['format']}, and this Topwork reads "
                 f"up to format {FORMAT}. Upgrade Topwork."
             )
-        found = _checksums(folder)
+        found = checksums(folder)
         if changed := [name for name, sum_ in manifest["files"].items() if found.get(name) != sum_]:
             raise ValueError(f"{changed[0]} is missing or changed")
         return _read(folder, manifest, builders[manifest["method"]], hardware)
@@ -90,7 +90,7 @@ def _write(model: Model, folder: Path) -> None:
         "head": head.settings,
     }
     model.summary.save(folder)
-    manifest["files"] = _checksums(folder)
+    manifest["files"] = checksums(folder)
     text = json.dumps(manifest, indent=2, ensure_ascii=False)
     (folder / MANIFEST).write_text(text, encoding="utf-8")
     for weights in folder.rglob("*.safetensors"):
@@ -99,6 +99,7 @@ def _write(model: Model, folder: Path) -> None:
 
 def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) -> Model:
     columns, task = manifest["columns"], task_in(folder)
+    digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
     head = build(task, manifest["head"])
     head.load_state_dict(load_file(folder / HEAD))
     parts = {
@@ -115,18 +116,19 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
         task=task,
         summary=Summary.load(folder),
         hardware=hardware,
+        digest=digest,
     )
 
 
-def _checksums(folder: Path) -> dict[str, str]:
+def checksums(folder: Path) -> dict[str, str]:
     """Of every file but the manifest. Line endings do not count: git may rewrite them."""
-    checksums = {}
+    sums = {}
     for path in sorted([*folder.rglob("*.safetensors"), *folder.rglob("*.json")]):
         if path.suffix == ".json":
             digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n"))
         else:
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
-        checksums[path.relative_to(folder).as_posix()] = digest.hexdigest()
-    checksums.pop(MANIFEST, None)
-    return checksums
+        sums[path.relative_to(folder).as_posix()] = digest.hexdigest()
+    sums.pop(MANIFEST, None)
+    return sums

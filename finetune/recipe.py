@@ -10,6 +10,7 @@ from topwork.finetune.errors import InputError, suggestion
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+ScoringPrecision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 
@@ -110,7 +111,7 @@ class Recipe(BaseModel):
     """The share of rows held out to score on. Default: 0.1, up to 0.2 of a small set."""
 
     methods: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """The methods to run, joined by commas. Default: all but lora and scratch."""
+    """The methods to run, joined by commas. Default: all but lora, distil and scratch."""
     backbone: Typed = None
     """A transformers or timm model, or several to rank, joined by commas. Default: by the data."""
     image_backbone: Typed = None
@@ -142,6 +143,8 @@ class Recipe(BaseModel):
     """The blocks that top trains. Default: a third of the backbone's."""
     lora_rank: Count = 8
     """The rank of lora's adapters."""
+    student_blocks: Count | None = None
+    """The blocks that distil keeps. Default: half of the backbone's."""
     mlp_widths: Annotated[tuple[Count, ...], CommaSeparated, Field(min_length=1)] = (256,)
     """The widths of mlp's hidden layers, joined by commas."""
 

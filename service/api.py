@@ -1,4 +1,4 @@
-"""The public functions. The command line is a thin layer over these."""
+"""The public functions that train and score. The command line is a thin layer over these."""
 
 import math
 import os
@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from topwork.finetune import deadline
 from topwork.finetune.data import labelled
 from topwork.finetune.errors import InputError, first_line, quoted
@@ -18,8 +16,6 @@ from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
 from topwork.service import methods
-from topwork.service.batch.predict import check_output, labelled_table
-from topwork.service.batch.writers import write_table
 from topwork.service.comparison import evaluation, folder, timetable
 from topwork.service.comparison.results import Evaluation, Plan, Results
 from topwork.service.comparison.study import Study
@@ -66,6 +62,7 @@ def compare(
     out: StrPath | None = None,
     validation: object = None,
     test: object = None,
+    unlabelled: object = None,
     against: StrPath | None = None,
     config: StrPath | None = None,
     overwrite: bool = False,
@@ -78,7 +75,7 @@ def compare(
     recipe = _recipe(config, options)
     seconds = (recipe.time_limit or math.inf) - deadline.spent() - timetable.SECONDS_TO_EXIT
     with deadline.within(seconds), collecting_notices() as notices, showing_progress(quiet=quiet):
-        study = _prepare(data, validation, test, recipe)
+        study = _prepare(data, validation, test, unlabelled, recipe)
         planned = study.plan(notices)
         if not quiet:
             terminal.show_plan(planned)
@@ -110,6 +107,7 @@ def plan(
     out: StrPath | None = None,
     validation: object = None,
     test: object = None,
+    unlabelled: object = None,
     against: StrPath | None = None,
     config: StrPath | None = None,
     overwrite: bool = False,
@@ -122,31 +120,12 @@ def plan(
     if against:
         methods.model_folder_of(against)
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        planned = _prepare(data, validation, test, _recipe(config, options)).plan(notices)
+        planned = _prepare(data, validation, test, unlabelled, _recipe(config, options)).plan(
+            notices
+        )
     if not quiet:
         terminal.show_plan(planned)
     return planned
-
-
-def predict(
-    model: Model | StrPath,
-    data: object,
-    *,
-    out: StrPath | None = None,
-    probabilities: bool = False,
-    keep: str | Sequence[str] = (),
-    overwrite: bool = False,
-    quiet: bool = False,
-) -> pa.Table:
-    """The data's columns with a prediction for each row, also written to `out` if given."""
-    if path := _path(out):
-        check_output(path, data, overwrite=overwrite)
-    with showing_progress(quiet=quiet):
-        columns = [keep] if isinstance(keep, str) else keep
-        table = labelled_table(_loaded(model), data, probabilities=probabilities, keep=columns)
-    if path:
-        write_table(table, path)
-    return table
 
 
 def evaluate(
@@ -159,7 +138,7 @@ def evaluate(
     quiet: bool = False,
 ) -> Evaluation:
     """Score a model on labelled rows. `label` names their columns, if not as in training."""
-    loaded, named = _loaded(model), Recipe.from_options({"label": label, "slice": slice})
+    loaded, named = methods.loaded(model), Recipe.from_options({"label": label, "slice": slice})
     with collecting_notices() as notices, showing_progress(quiet=quiet):
         return evaluation.evaluate(loaded, data, named.label, named.slice, _path(against), notices)
 
@@ -176,14 +155,16 @@ def _path(given: StrPath | None) -> Path | None:
     return Path(given).expanduser() if given else None
 
 
-def _loaded(model: Model | StrPath) -> Model:
-    return model if isinstance(model, Model) else methods.load(model)
-
-
-def _prepare(data: object, validation: object, test: object, recipe: Recipe) -> Study:
+def _prepare(
+    data: object, validation: object, test: object, unlabelled: object, recipe: Recipe
+) -> Study:
     hardware = Hardware.choose(recipe.device, recipe.precision)
     rows = labelled.prepare(data, recipe, validation=validation, test=test)
     names = methods.to_run(recipe.methods, rows.roles)
+    if unlabelled is not None:
+        if "distil" not in names:
+            raise InputError("--unlabelled is for distil alone. Add it to --methods.")
+        rows = rows.with_unlabelled(unlabelled)
     return Study(rows, recipe.model_copy(update={"methods": names}), hardware)
 
 

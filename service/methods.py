@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from topwork.baselines import constant, knn, linear, mlp, scratch, trees
-from topwork.finetune import model_folder
+from topwork.finetune import graphs, model_folder
 from topwork.finetune.errors import InputError, listed, suggestion
 from topwork.finetune.examples import Roles, Split
 from topwork.finetune.features import Features
 from topwork.finetune.fitted import Choice, Fitted
 from topwork.finetune.hardware import Hardware
-from topwork.finetune.methods import full, lora, probe, svm, top
+from topwork.finetune.methods import distil, full, lora, probe, svm, top
 from topwork.finetune.model import Model
-from topwork.finetune.recipe import Device, Precision, Recipe
+from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
 from topwork.finetune.tasks import Task
-from topwork.service.comparison.folder import best_model_of
+from topwork.service.comparison.folder import RESULTS, best_model_of
 from topwork.service.comparison.results import Family
 
 PENALTIES = ("l1", "l2")
@@ -77,6 +77,14 @@ METHODS = {
         "fine-tuned", lora.fit, lora.build, (*TUNING, "lora_rank"), epoch_cost=3, is_on_request=True
     ),
     "full": Method("fine-tuned", full.fit, full.build, TUNING, epoch_cost=3),
+    "distil": Method(
+        "distilled",
+        distil.fit,
+        distil.build,
+        (*TUNING, "student_blocks"),
+        epoch_cost=2,
+        is_on_request=True,
+    ),
     "scratch": Method(
         "untrained", scratch.fit, scratch.build, TUNING, epoch_cost=3, is_on_request=True
     ),
@@ -112,10 +120,25 @@ def runnable(names: Sequence[str], roles: Roles) -> dict[str, Method]:
 
 
 def load(
-    path: str | os.PathLike[str], *, device: Device = "auto", precision: Precision = "auto"
+    path: str | os.PathLike[str], *, device: Device = "auto", precision: ScoringPrecision = "auto"
 ) -> Model:
     """Load a model folder, or the best model of a run folder."""
-    return model_folder.load(model_folder_of(path), BUILDERS, Hardware.choose(device, precision))
+    return model_folder.load(model_folder_of(path), BUILDERS, hardware_to_score(device, precision))
+
+
+def loaded(model: Model | str | os.PathLike[str]) -> Model:
+    return model if isinstance(model, Model) else load(model)
+
+
+def hardware_to_score(device: Device, precision: ScoringPrecision) -> Hardware:
+    if precision == "int8":
+        graphs.require("--precision int8")
+    return Hardware.choose(device, precision)
+
+
+def is_saved_in(folder: Path) -> bool:
+    """Whether it is a model's or a run's."""
+    return any((folder / name).is_file() for name in (model_folder.MANIFEST, RESULTS))
 
 
 def model_folder_of(path: str | os.PathLike[str]) -> Path:

@@ -117,7 +117,8 @@ def test_a_row_may_lack_some_inputs_but_not_all_and_a_column_may_not(case):
 
 def test_predictions_have_the_documented_columns(case, tmp_path):
     run, target = case
-    table = topwork.predict(run, UNSEEN, keep="shop", out=tmp_path / "out.csv", quiet=True)
+    topwork.predict(run, UNSEEN, keep="shop", out=tmp_path / "out.csv", quiet=True)
+    table = topwork.predict(run, UNSEEN, keep="shop", quiet=True)
     label, values = target.options["label"], run.load().predict(UNSEEN)
     if label == ["price", "loss"]:
         assert table.column_names[1:4] == ["prediction_price", "low_price", "high_price"]

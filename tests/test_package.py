@@ -24,7 +24,7 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     modules = [path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.py")]
     expected = [*modules, "__init__.py", "__main__.py", "py.typed"]
-    expected += ["service/report/templates/page.css", "service/report/templates/page.html"]
+    expected += [path.relative_to(ROOT) for path in ROOT.glob("service/*/templates/*")]
     assert held == {f"topwork/{Path(path).as_posix()}" for path in expected}
 
 

@@ -36,6 +36,19 @@ class Backbone(nn.Module, ABC):
     def save(self, folder: Path) -> Settings: ...
 
     @abstractmethod
+    def arguments(self, batch: Batch) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def states(self, **arguments: Tensor) -> Tensor:
+        """The part that another runtime can take over."""
+
+    def pooled(self, states: Tensor, batch: Batch) -> Tensor:
+        return states
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.pooled(self.states(**self.arguments(batch)), batch)
+
+    @abstractmethod
     def learning_rate(self, blocks: int) -> float:
         """A safe rate for the top block when this many are trained, in batches of 64."""
 
@@ -63,6 +76,32 @@ class Backbone(nn.Module, ABC):
         twin.model.load_state_dict({name: fresh[name] for name in twin.model.state_dict()})
         twin.is_pretrained = False
         return twin
+
+    @property
+    def can_drop_blocks(self) -> bool:
+        """Whether they are alike and in one stack, as a transformer's are."""
+        shapes = {tuple(weight.shape for weight in block.parameters()) for block in self.blocks[1:]}
+        return len(shapes) == 1 and self._stack is not None
+
+    def keep_blocks(self, count: int) -> None:
+        """The first so many."""
+        assert self._stack is not None
+        del self._stack[count:]
+        self._record_depth(count)
+
+    def _record_depth(self, count: int) -> None:
+        config = self.model.config
+        config.num_hidden_layers = count
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:count]
+        if hasattr(config, "stage_names"):  # DINOv2 names each block, for use in detectors.
+            config.stage_names = config.stage_names[: count + 1]
+            config.set_output_features_output_indices(None, None)
+
+    @property
+    def _stack(self) -> nn.ModuleList | nn.Sequential | None:
+        stacks = (m for m in self.model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
+        return next((stack for stack in stacks if list(stack) == self.blocks), None)
 
     def _new_model(self) -> Any:
         return type(self.model)(copy.deepcopy(self.model.config))
@@ -109,8 +148,9 @@ def unfused_attention(model: nn.Module) -> Iterator[None]:
     switches: list[tuple[object, str, object]] = [
         (module, "fused_attn", False) for module in model.modules() if hasattr(module, "fused_attn")
     ]  # timm has a switch in each block, and transformers one in its config.
-    if hasattr(model, "config"):
-        switches.append((model.config, "_attn_implementation", "eager"))
+    configs = (getattr(module, "config", None) for module in model.modules())
+    if config := next((each for each in configs if hasattr(each, "_attn_implementation")), None):
+        switches.append((config, "_attn_implementation", "eager"))
     originals = [(owner, name, getattr(owner, name)) for owner, name, _ in switches]
     for switch in switches:
         setattr(*switch)

@@ -76,21 +76,26 @@ class TextBackbone(Backbone):
     def learning_rate(self, blocks: int) -> float:
         return float(RATE_TIMES_SIZE / (self.model.config.hidden_size * blocks))
 
-    def forward(self, lines: Lines) -> Tensor:
-        if (lines.is_packed or lines.is_joint) and self.packing:
-            context = {
-                "attention_mask": _own_text_only(lines, causal=self.packing.is_causal),
-                "position_ids": lines.position + self.packing.first_position,
+    def arguments(self, batch: Lines) -> dict[str, Tensor]:
+        if (batch.is_packed or batch.is_joint) and self.packing:
+            return {
+                "input_ids": batch.ids,
+                "attention_mask": _own_text_only(batch, causal=self.packing.is_causal),
+                "position_ids": batch.position + self.packing.first_position,
             }
-        else:
-            context = {"attention_mask": (lines.text < len(lines.lengths)).long()}
+        return {"input_ids": batch.ids, "attention_mask": (batch.text < len(batch.lengths)).long()}
+
+    def states(self, **arguments: Tensor) -> Tensor:
         # Always given, since BERT's default is a buffer that a packed line can be longer than.
         if getattr(self.model.config, "type_vocab_size", 0):
-            context["token_type_ids"] = torch.zeros_like(lines.ids)
+            arguments["token_type_ids"] = torch.zeros_like(arguments["input_ids"])
         with sdpa_kernel(ATTENTION_KERNELS):
-            states = self.model(input_ids=lines.ids, **context).last_hidden_state.float()
-        pooled = self._pooled(states, lines)
-        return pooled if lines.sides == 1 else _compared(pooled[::2], pooled[1::2])
+            states: Tensor = self.model(**arguments).last_hidden_state
+        return states.float()
+
+    def pooled(self, states: Tensor, batch: Lines) -> Tensor:
+        pooled = self._pooled(states, batch)
+        return pooled if batch.sides == 1 else _compared(pooled[::2], pooled[1::2])
 
     def _pooled(self, states: Tensor, lines: Lines) -> Tensor:
         """One vector for each side of each row, over all its windows."""
@@ -157,6 +162,15 @@ def load_pretrained(
     return backbone, TextPreprocessor(
         tokenizer, max_tokens, prefix, _ignores_padding(backbone), windows
     )
+
+
+def pooled_by_mask(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
+    """For the plain layout that other libraries use: one text to a line, padded on the right."""
+    if pooling == "cls":
+        return states[:, 0]
+    picked = mask - nn.functional.pad(mask[:, 1:], (0, 1)) if pooling == "lasttoken" else mask
+    weights = picked.to(states.dtype)[:, :, None]
+    return (states * weights).sum(1) / weights.sum(1).clamp(min=1)
 
 
 @contextmanager

@@ -70,14 +70,14 @@ class VisionBackbone(Backbone):
     @abstractmethod
     def embed(self, pixels: Tensor) -> Tensor: ...
 
-    def forward(self, batch: Pixels) -> Tensor:
-        pixels = (batch.floats() - self.mean) / self.std
+    def arguments(self, batch: Pixels) -> dict[str, Tensor]:
+        return {"pixels": (batch.floats() - self.mean) / self.std}
+
+    def states(self, **arguments: Tensor) -> Tensor:
+        pixels = arguments["pixels"]
         if not self.is_pretrained and len(pixels) == 1 and torch.is_grad_enabled():
             # BatchNorm may have one value to a channel, of which it cannot take a variance.
-            return self._embedded(pixels.expand(2, -1, -1, -1))[:1]
-        return self._embedded(pixels)
-
-    def _embedded(self, pixels: Tensor) -> Tensor:
+            return self.states(pixels=pixels.expand(2, -1, -1, -1))[:1]
         return self.embed(pixels.contiguous(memory_format=torch.channels_last)).float()
 
     def without_frozen_work(self, batch: Pixels) -> Pixels:
@@ -139,23 +139,34 @@ class TimmBackbone(VisionBackbone):
 
     def save(self, folder: Path) -> Settings:
         folder.mkdir()
-        config = self.config
-        trained = config.get("pretrained_cfg", config)
-        kept = ("input_size", "fixed_input_size", "mean", "std", "first_conv", "classifier")
-        saved = {
-            "architecture": config["architecture"],
-            "model_args": config.get("model_args", {}),
-            "num_classes": 0,
-            "pretrained_cfg": {"num_classes": 0} | {k: trained[k] for k in kept if k in trained},
-        }
-        (folder / "config.json").write_text(json.dumps(saved, indent=2))
+        (folder / "config.json").write_text(json.dumps(self.plain_config(0), indent=2))
         save_file(self._plain_weights(), folder / "model.safetensors")
         return self.settings
+
+    def plain_config(self, classes: int) -> Settings:
+        """With nothing of where it came from, or of the classes that it had."""
+        trained = self.config.get("pretrained_cfg", self.config)
+        kept = ("input_size", "fixed_input_size", "mean", "std", "first_conv", "classifier")
+        return {
+            "architecture": self.config["architecture"],
+            "model_args": dict(self.config.get("model_args", {})),
+            "num_classes": classes,
+            "pretrained_cfg": {"num_classes": classes}
+            | {k: trained[k] for k in kept if k in trained},
+        }
+
+    @property
+    def resizing(self) -> Settings:
+        return _resizing(self.config, self.settings["side"])
+
+    def _record_depth(self, count: int) -> None:
+        arguments = self.config.get("model_args", {}) | {"depth": count}
+        self.config = self.config | {"model_args": arguments}
 
     def _new_model(self) -> Any:
         import timm
 
-        options = self.config.get("model_args", {}) | _resizing(self.config, self.settings["side"])
+        options = self.config.get("model_args", {}) | self.resizing
         return timm.create_model(self.config["architecture"], **options | {"num_classes": 0})
 
     def embed(self, pixels: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,8 @@ MISSING_WORDS = (
 YES = ("yes", "y", "true", "t", "1", "1.0")
 NO = ("no", "n", "false", "f", "0", "0.0")
 ANSWERS = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
+JSON = pa.json_()
+"""The type of a streamed column whose values have no one type of Arrow's."""
 
 
 class Parsed(NamedTuple):
@@ -43,6 +45,11 @@ def as_text(value: object) -> str:
     return str(value)
 
 
+def values_of(column: pa.ChunkedArray) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    return [each and json.loads(each) for each in values] if column.type == JSON else values
+
+
 def tidy(value: object) -> str:
     """Even out only what cannot be seen: outer spaces and Unicode form."""
     return unicodedata.normalize("NFC", as_text(value)).strip()
@@ -51,7 +58,7 @@ def tidy(value: object) -> str:
 def tidy_column(column: pa.ChunkedArray) -> pa.Array:
     """`tidy` of each cell. Arrow does it where that is the same, which is far quicker."""
     if not (is_string(column) or pa.types.is_integer(column.type) or column.type == pa.null()):
-        return pa.array([tidy(value) for value in column.to_pylist()], pa.large_string())
+        return pa.array([tidy(value) for value in values_of(column)], pa.large_string())
     cells = pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null("")).combine_chunks()
     unusual = pc.invert(pc.string_is_ascii(cells))
     return pc.replace_with_mask(cells, unusual, mapped(tidy, cells.filter(unusual)))

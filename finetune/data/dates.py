@@ -52,7 +52,8 @@ def read(examples: Examples, name: str, notation: Notation) -> Parsed:
         )
     order = order_shown(column)
     if order is None and len(rows := _ambiguous(column)):
-        order = order_of_table(examples.table) or notation.date_order
+        order = examples.shown_elsewhere(name, order_shown)
+        order = order or order_of_table(examples.table) or notation.date_order
         if order is None:
             raise InputError(
                 f"{examples.cite(name, rows[0])}, and no date there shows whether the day or the "

@@ -1,26 +1,23 @@
 """CSV and TSV as people save them: any separator, a title above the header, stray quotes."""
 
 import csv
-import io
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from typing import NamedTuple
-
-import pyarrow.compute as pc
+from itertools import islice, takewhile
+from typing import Literal, NamedTuple
 
 from topwork.finetune.data import grids
-from topwork.finetune.data.files import MOST_CELL_CHARACTERS, File, check_width, text_of
-from topwork.finetune.data.grids import Body, Damaged, Record
+from topwork.finetune.data.files import LONGEST_LINE, MOST_CELL_CHARACTERS, File, Text, check_width
+from topwork.finetune.data.grids import Broken, Grid, Record
+from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError
-from topwork.finetune.examples import Examples
 
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"
 """A separator that never occurs, so that the commas in a list of texts are just commas."""
 CHARACTERS_SAMPLED = 2**22
-LONGEST_LINE = 2**26
+IN_QUOTES = '^".*"$'
 
 
 class Layout(NamedTuple):
@@ -30,30 +27,30 @@ class Layout(NamedTuple):
     """Whether a space follows each separator."""
 
 
-def read(file: File) -> Examples:
+def read(file: File) -> Stream:
     """Every cell stays text, as typed."""
     csv.field_size_limit(MOST_CELL_CHARACTERS)
     _check_lines(file)
-    data = text_of(file).encode()
-    top = _lines(data).readlines(CHARACTERS_SAMPLED)
+    text = Text(file)
+    with text.opened() as lines:
+        top = lines.readlines(CHARACTERS_SAMPLED)
     if not any(line.strip(SEPARATORS + " \r\n") for line in top):
         raise InputError(f"{file.name} is empty. It needs a header and at least one row.")
     layout = _layout(top, file)
     check_width(file.name, len(layout.header.cells))
-    try:
-        body = _body(data, layout)
-    except Damaged as fault:
+    grid = _grid(text, layout, hold=not file.is_streamed)
+    if grid.faults and (not file.is_streamed or grid.faults > max(1, grid.rows / 2)):
         raise InputError(
-            f"{file.name} is damaged: {fault}. A cell that holds the separator, a quote or a line "
-            "break must be in double quotes, with its own quotes doubled."
-        ) from None
+            f"{file.name} is damaged: {grid.first_fault}. A cell that holds the separator, a quote "
+            "or a line break must be in double quotes, with its own quotes doubled."
+        )
     title = next(filter(None, map(str.strip, top[: layout.header.line - 1])), "")
-    examples = grids.examples(file.name, layout.header, title, body, "line")
-    return replace(examples, separator=layout.separator)
+    stream = grid.stream(file.name, title, "line")
+    return stream.map(lambda examples: replace(examples, separator=layout.separator))
 
 
 def _check_lines(file: File) -> None:
-    """Before the file is decoded, which would take several times its size in memory."""
+    """Before any is decoded, which would take several times its size in memory."""
     with file.path.open("rb") as stream:
         while len(block := stream.read(LONGEST_LINE)) == LONGEST_LINE:
             if b"\n" not in block and b"\r" not in block:
@@ -61,10 +58,6 @@ def _check_lines(file: File) -> None:
                     f"{file.name} has a line of {LONGEST_LINE >> 20} MiB or more, over the limit "
                     f"of {MOST_CELL_CHARACTERS:,} characters to a cell. Shorten it."
                 )
-
-
-def _lines(data: bytes) -> io.TextIOWrapper:
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
 
 
 def _layout(lines: list[str], file: File) -> Layout:
@@ -80,42 +73,30 @@ def _layout(lines: list[str], file: File) -> Layout:
 
 
 def _sample(lines: list[str], separator: str) -> Iterator[Record]:
-    with suppress(Damaged):
-        yield from map(Record._make, _records(lines, separator, strict=False, spaced=True))
+    records = _records(lines, separator, strict=False, spaced=True)
+    return map(Record._make, takewhile(lambda each: not isinstance(each[1], Broken), records))
 
 
-def _body(data: bytes, layout: Layout) -> Body:
+def _grid(text: Text, layout: Layout, *, hold: bool) -> Grid:
     """Read quotes as CSV defines them, or as ordinary characters where only that makes sense."""
-    try:
-        body = _parsed(data, layout, quotes=True)
-    except Damaged:
-        with suppress(Damaged):
-            return _parsed(data, layout, quotes=False)
-        raise
+
+    def records(quotes: bool) -> Iterator[tuple[int, list[str]]]:
+        above, separator = layout.header.line - 1, layout.separator
+        with text.opened() as lines:
+            yield from _records(lines, separator, above, quotes=quotes, spaced=layout.is_spaced)
+
+    def grid(quotes: bool, *patterns: str) -> Grid:
+        header = Record._make(next(records(quotes)))
+        return Grid(header, lambda: islice(records(quotes), 1, None), hold=hold, patterns=patterns)
+
     # In a plain TSV, two stray quotes can pass for one cell that swallows the rows between them.
-    if layout.separator == "\t" and _cells_matching(body, "\t"):
-        with suppress(Damaged):
-            return _parsed(data, layout, quotes=False)
-    return body
-
-
-def _parsed(data: bytes, layout: Layout, *, quotes: bool) -> Body:
-    above = layout.header.line - 1
-    records = _records(
-        _lines(data), layout.separator, above, quotes=quotes, spaced=layout.is_spaced
-    )
-    header = Record._make(next(records))
-    if not quotes and header.cells != layout.header.cells:
-        raise Damaged("its header is in quotes")
-    body = grids.body(header, records)
-    if not quotes and _cells_matching(body, '^".*"$') > max(1, len(body.lines) / 10):
-        raise Damaged("its cells are in quotes")
-    return body
-
-
-def _cells_matching(body: Body, pattern: str) -> int:
-    matches = (pc.match_substring_regex(column, pattern) for column in body.table.columns)
-    return sum(pc.sum(each).as_py() or 0 for each in matches)
+    proper = grid(True, *["\t"] * (layout.separator == "\t"))
+    is_doubtful = proper.faults or any(proper.matches.values())
+    if not is_doubtful or next(records(False))[1] != layout.header.cells:
+        return proper
+    plain = grid(False, IN_QUOTES)
+    is_sound = not plain.faults or (not hold and plain.faults < proper.faults)
+    return plain if is_sound and plain.matches[IN_QUOTES] <= max(1, plain.rows / 10) else proper
 
 
 def _records(
@@ -127,22 +108,40 @@ def _records(
     strict: bool = True,
     spaced: bool = False,
 ) -> Iterator[tuple[int, list[str]]]:
-    """Plain tuples, which are much quicker to make than records."""
-    reader = csv.reader(
-        islice(lines, skip, None),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        strict=strict,
-        skipinitialspace=spaced,
-    )
-    line = skip + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        is_long = "limit" in str(error)
-        reason = f"a cell is over the limit of {MOST_CELL_CHARACTERS:,} characters"
-        raise Damaged(
-            f"the record at line {line} cannot be read ({reason if is_long else error})"
-        ) from None
+    """Plain tuples, which are much quicker to make than records.
+
+    A record that cannot be parsed costs only its first line: an open quote would take many more.
+    """
+    unread, line = islice(lines, skip, None), skip + 1
+    again, taken = deque[str](), list[str]()
+
+    def remembered() -> Iterator[str]:
+        while again:
+            taken.append(again.popleft())
+            yield taken[-1]
+        for each in unread:
+            taken.append(each)
+            yield each
+
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    while True:
+        try:
+            for cells in csv.reader(
+                remembered(),
+                delimiter=separator,
+                quoting=quoting,
+                strict=strict,
+                skipinitialspace=spaced,
+            ):
+                yield line, cells
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            too_long = f"a cell is over the limit of {MOST_CELL_CHARACTERS:,} characters"
+            reason = too_long if "limit" in str(error) else error
+            fault = f"the record at line {line} cannot be read ({reason})"
+        yield line, Broken(taken[0].rstrip("\r\n")[:MOST_CELL_CHARACTERS], fault)
+        line += 1
+        again.extendleft(reversed(taken[1:]))
+        taken.clear()

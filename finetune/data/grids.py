@@ -1,8 +1,8 @@
 """A table within a grid of cells: below any title, and with empty rows here and there."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from topwork.finetune.data import numbers
+from topwork.finetune.data.streams import PIECE_BYTES, PIECE_ROWS, Stream
 from topwork.finetune.errors import cited, counted, listed
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, folded
 
 RECORDS_SAMPLED = 100
 MOST_FULL_LINES_ABOVE = 10
+LINES_NAMED = 8
 ROWS_AT_ONCE = 512
 """Few enough to stay in the processor's cache, and not to wake the garbage collector."""
 TOTAL = re.compile(r"((grand )?totals?|totale|totaal|sum|summe|gesamt):?", re.IGNORECASE)
@@ -42,14 +44,22 @@ class Evidence(NamedTuple):
     width: int
 
 
+class Broken(list[str]):
+    """The cells of a record that could not be parsed."""
+
+    def __init__(self, text: str, fault: str) -> None:
+        super().__init__([text])
+        self.fault = fault
+
+
 class Body(NamedTuple):
+    """Some of the rows below a header."""
+
     table: pa.Table
     lines: list[int]
     empty_lines: list[int]
-
-
-class Damaged(Exception):
-    """A record does not fit the header."""
+    faults: dict[int, str]
+    """By line."""
 
 
 def headers(
@@ -71,59 +81,126 @@ def headers(
             yield Evidence(is_named, is_table, filled, -record.line, agreement, width), record
 
 
-def body(header: Record, records: Iterable[tuple[int, list[str]]]) -> Body:
-    width, lines, empty_lines = len(header.cells), list[int](), list[int]()
+class Grid:
+    """The rows below a header. They are gone through once here, and again for each reading."""
 
-    def rows() -> Iterator[list[str]]:
-        for line, cells in records:
-            if cells == header.cells and width > 1:
-                continue  # Files joined end to end repeat their header.
-            is_filled = (cells and cells[0].strip()) or any(map(str.strip, cells))
-            # With one column, "" is how writers tell an empty cell from an empty line.
-            if not (is_filled or (width == 1 and cells == [""])):
-                empty_lines.append(line)
-                continue
-            if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
-                found = counted(len(cells), "cell")
-                raise Damaged(f"line {line} has {found}, and the header has {width}")
-            lines.append(line)
-            yield cells
+    def __init__(
+        self,
+        header: Record,
+        records: Callable[[], Iterable[tuple[int, list[str]]]],
+        *,
+        hold: bool,
+        patterns: Collection[str] = (),
+    ) -> None:
+        self._header, self._records = header, records
+        self._held = list(_bodies(header, records())) if hold else None
+        self.rows = self.faults = self._empty_rows = 0
+        self.first_fault: str | None = None
+        self.matches = dict.fromkeys(patterns, 0)
+        """How many cells match each pattern."""
+        self._used = {place for place, heading in enumerate(header.cells) if heading.strip()}
+        self._first_empty: list[int] = []
+        for body in self._bodies():
+            self._survey(body)
 
-    chunks: list[list[pa.Array]] = [[] for _ in header.cells]
-    remaining = rows()
-    while some := list(islice(remaining, ROWS_AT_ONCE)):
-        for column, cells in zip(chunks, zip(*some, strict=False), strict=False):
-            column.append(pa.array(cells, pa.large_string()))
-    columns = [pa.chunked_array(column, pa.large_string()).combine_chunks() for column in chunks]
-    return Body(pa.table(columns, header.cells), lines, empty_lines)
+    def stream(self, name: str, title: str, unit: str) -> Stream:
+        """`unit` is what the format calls a record."""
+        if title:
+            notice(f"The header of {name} is {unit} {self._header.line}, below {cited(title)}.")
+        if count := self._empty_rows:
+            more = f" and {count - LINES_NAMED:,} more" * (count > LINES_NAMED)
+            places = f"{unit} {listed(self._first_empty)}{more}"
+            notice(f"Skipped {counted(count, 'empty row')} of {name} ({places}).")
+        if has_total := self._ends_in_a_total():
+            notice(f"Skipped the total at the foot of {name} ({unit} {self._last.lines[-1]}).")
+
+        def pieces() -> Iterator[Examples]:
+            left = self.rows - has_total
+            for table, lines, _, faults in self._bodies():
+                lines, left = lines[:left], left - len(lines)
+                places = [f"{unit} {line}" for line in lines]
+                examples = Examples.of(name, table.select(sorted(self._used))[: len(lines)], places)
+                reasons = pa.array(map(faults.get, lines), pa.string()) if faults else None
+                yield examples.with_facts(fault=reasons) if reasons else examples
+
+        return Stream(name, self.rows - has_total, pieces)
+
+    def _bodies(self) -> Iterable[Body]:
+        return self._held or _bodies(self._header, self._records())
+
+    def _survey(self, body: Body) -> None:
+        self._last, self.rows = body, self.rows + len(body.lines)
+        self.faults += len(body.faults)
+        self.first_fault = self.first_fault or next(iter(body.faults.values()), None)
+        self._empty_rows += len(body.empty_lines)
+        self._first_empty = [*self._first_empty, *body.empty_lines][:LINES_NAMED]
+        for place, column in enumerate(body.table.columns):
+            if place not in self._used and pc.any(pc.not_equal(column, "")).as_py():
+                self._used.add(place)
+            for pattern in self.matches:
+                self.matches[pattern] += (
+                    pc.sum(pc.match_substring_regex(column, pattern)).as_py() or 0
+                )
+
+    def _ends_in_a_total(self) -> bool:
+        columns = self._last.table.columns
+        if self.rows < 3 or not any(TOTAL.fullmatch(c[-1].as_py().strip()) for c in columns):
+            return False
+        sums = np.zeros(len(columns))
+        for body in self._bodies():
+            parsed = [
+                numbers.parse(c, numbers.decimal_shown(c) or "point") for c in body.table.columns
+            ]
+            sums += [np.nansum(each.values) for each in parsed]
+        last = np.array([each.values[-1] for each in parsed])
+        return bool((np.isclose(last, sums - last, 1e-3, 0) & (last != 0)).any())
 
 
-def examples(name: str, header: Record, title: str, found: Body, unit: str) -> Examples:
-    """`unit` is what the format calls a record."""
-    if title:
-        notice(f"The header of {name} is {unit} {header.line}, below {cited(title)}.")
-    if between := [line for line in found.empty_lines if found.lines and line < found.lines[-1]]:
-        notice(
-            f"Skipped {counted(len(between), 'empty row')} of {name} ({unit} {listed(between)})."
-        )
-    used = [
-        index
-        for index, heading in enumerate(header.cells)
-        if heading.strip() or pc.any(pc.not_equal(found.table[index], "")).as_py()
-    ]
-    table, places = found.table.select(used), [f"{unit} {line}" for line in found.lines]
-    if _ends_in_a_total(table):
-        notice(f"Skipped the total at the foot of {name} ({places.pop()}).")
-    return Examples.of(name, table[: len(places)], places)
+def _bodies(header: Record, records: Iterable[tuple[int, list[str]]]) -> Iterator[Body]:
+    """At least one, and none that is empty but the first. Empty rows at the end do not count."""
+    width, rows, is_first = len(header.cells), _rows(header, records), True
+    while True:
+        chunks: list[list[pa.Array]] = [[] for _ in range(width)]
+        body, size = Body(None, [], [], {}), 0
+        while len(body.lines) < PIECE_ROWS and size < PIECE_BYTES:
+            if not (some := list(islice(rows, ROWS_AT_ONCE))):
+                break
+            lines, cells, empty_lines, faults = zip(*some, strict=True)
+            body.lines.extend(lines)
+            body.empty_lines.extend(chain.from_iterable(empty_lines))
+            body.faults.update({line: why for line, why in zip(lines, faults, strict=True) if why})
+            for column, own in zip(chunks, zip(*cells, strict=False), strict=False):
+                column.append(pa.array(own, pa.large_string()))
+                size += column[-1].nbytes
+        if not (body.lines or is_first):
+            return
+        columns = [pa.chunked_array(each, pa.large_string()).combine_chunks() for each in chunks]
+        yield body._replace(table=pa.table(columns, header.cells))
+        is_first = False
 
 
-def _ends_in_a_total(table: pa.Table) -> bool:
-    if len(table) < 3 or not any(TOTAL.fullmatch(c[-1].as_py().strip()) for c in table.columns):
-        return False
-    columns = (numbers.parse(c, numbers.decimal_shown(c) or "point").values for c in table.columns)
-    return any(
-        np.isclose(values[-1], np.nansum(values[:-1]), 1e-3, 0) and values[-1] for values in columns
-    )
+def _rows(
+    header: Record, records: Iterable[tuple[int, list[str]]]
+) -> Iterator[tuple[int, list[str], Sequence[int], str | None]]:
+    """Each row's line, its cells, the empty lines just above it, and what is wrong with it."""
+    width, empty_lines = len(header.cells), list[int]()
+    for line, cells in records:
+        if cells == header.cells and width > 1:
+            continue  # Files joined end to end repeat their header.
+        is_filled = (cells and cells[0].strip()) or any(map(str.strip, cells))
+        # With one column, "" is how writers tell an empty cell from an empty line.
+        if not (is_filled or (width == 1 and cells == [""])):
+            empty_lines.append(line)
+            continue
+        fault = cells.fault if isinstance(cells, Broken) else None
+        if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
+            found = counted(len(cells), "cell")
+            fault = fault or f"line {line} has {found}, and the header has {width}"
+            padded = [*cells, *[""] * (width - len(cells))]
+            cells = [*padded[: width - 1], ",".join(padded[width - 1 :])]
+        yield line, cells, empty_lines or (), fault
+        if empty_lines:
+            empty_lines = []
 
 
 def _holds_a_heading(record: Record, sample: list[Record], expected: set[str]) -> bool:

@@ -40,8 +40,8 @@ def walk(root: Path) -> tuple[dict[str, Path], list[str]]:
     for parent, children, names in os.walk(root, onerror=_raise, followlinks=True):
         here = Path(parent)
         children[:] = [name for name in children if not is_clutter(name)]
-        folders.append(_shown(here.relative_to(root)))
-        files |= {_shown((here / n).relative_to(root)): here / n for n in names}
+        folders.append(shown(here.relative_to(root)))
+        files |= {shown((here / n).relative_to(root)): here / n for n in names}
     return files, folders
 
 
@@ -50,7 +50,7 @@ def read_folder(name: str, files: dict[str, Path], folders: list[str]) -> Exampl
 
 
 def read_image(path: Path) -> Examples:
-    return _examples(str(path), {_shown(Path(path.name)): cell_of(path)}, [])
+    return _examples(str(path), {shown(Path(path.name)): cell_of(path)}, [])
 
 
 def read_zip(path: Path) -> Examples:
@@ -66,7 +66,7 @@ def read_zip(path: Path) -> Examples:
     return _examples(str(path), files, [member_path(m) for m in members if m.is_dir()])
 
 
-def _shown(path: Path) -> str:
+def shown(path: Path) -> str:
     return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
 
 

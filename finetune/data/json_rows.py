@@ -1,63 +1,179 @@
 """JSON Lines, and JSON that holds an array of rows."""
 
 import json
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from topwork.finetune.data import in_memory
-from topwork.finetune.data.files import File, lines_of, text_of
+from topwork.finetune.data.cells import JSON, column_of
+from topwork.finetune.data.files import File, Text, check_width
+from topwork.finetune.data.streams import PIECE_BYTES, PIECE_ROWS, Stream
 from topwork.finetune.errors import InputError, quoted
 from topwork.finetune.examples import Examples
 
 ROW = '{"text": "...", "label": "..."}'
+BLOCK = 2**20
+LONGEST_ROW = 2**28
+LINES_TRIED = 3
+SPACE = re.compile(r"\s*")
 
 
-def read(file: File) -> Examples:
-    """People give both forms either ending, so the content decides."""
-    text = text_of(file)
+class Record(NamedTuple):
+    place: str
+    cells: dict[str, Any]
+    size: int = 0
+    fault: str | None = None
+
+
+def read(file: File) -> Stream:
+    records = _records(file, Text(file))
+    if file.is_streamed:
+        return _streamed(file, records)
+    whole = []
+    for record in records():
+        if record.fault:
+            raise InputError(
+                f"{file.name} is damaged: {record.fault}. Each line must be one whole row, "
+                f"such as {ROW}."
+            )
+        whole.append(record)
+    table = in_memory.from_records([record.cells for record in whole])
+    return Stream.of(Examples.of(file.name, table, [record.place for record in whole]))
+
+
+def _records(file: File, text: Text) -> Callable[[], Iterator[Record]]:
+    """People give each form either ending, so the content decides."""
+    with text.opened() as stream:
+        opening = stream.read(BLOCK).lstrip()[:1]
+    if not opening:
+        raise InputError(f"{file.name} is empty. It needs at least one row.")
+    if opening == "[":
+        return lambda: _of_array(file, text)
+    first = list(islice(_by_line(text), LINES_TRIED))
+    is_open = first[0].fault and file.path.suffix.lower() == ".json"
+    if first[1:] and not is_open and any(not record.fault for record in first):
+        return lambda: _by_line(text)
+    with text.opened() as stream:
+        rows = _of_object(file, stream.read())
+    return lambda: (Record(f"row {n}", _trimmed(row)) for n, row in enumerate(rows, start=1))
+
+
+def _by_line(text: Text) -> Iterator[Record]:
+    with text.opened() as lines:
+        for number, line in enumerate(lines, start=1):
+            if not line.strip():
+                continue
+            try:
+                cells = json.loads(line)
+            except (ValueError, RecursionError):
+                cells = None
+            place = f"line {number}"
+            if isinstance(cells, dict):
+                yield Record(place, _trimmed(cells), len(line))
+            else:
+                yield Record(place, {}, fault=f"{place} is not a JSON object")
+
+
+def _of_array(file: File, text: Text) -> Iterator[Record]:
+    """One row at a time, since the standard library parses only whole values."""
+    decode, number = json.JSONDecoder().raw_decode, 0
+    with text.opened() as stream:
+        held = stream.read(BLOCK)
+        start, lines_before = held.index("[") + 1, 0
+        while True:
+            try:
+                cells, end = decode(held, _after_space(held, start))
+                if (mark := held[(end := _after_space(held, end)) : end + 1]) not in (",", "]"):
+                    raise json.JSONDecodeError("Expecting ',' delimiter", held, end)
+            except json.JSONDecodeError as error:
+                if len(held) - start > LONGEST_ROW or not (
+                    more := stream.read(max(BLOCK, len(held) - start))
+                ):
+                    if not number and held[start:].strip() == "]":
+                        raise _not_rows(file) from None
+                    raise _not_json(file, error, lines_before) from None
+                lines_before += held.count("\n", 0, start)
+                held, start = held[start:] + more, 0
+                continue
+            except (RecursionError, ValueError):
+                raise _too_deep(file) from None
+            if not isinstance(cells, dict):
+                raise _not_rows(file)
+            yield Record(f"row {(number := number + 1)}", _trimmed(cells), end - start)
+            start = end + 1
+            if mark == "]":
+                break
+        if (held[start:] + stream.read(BLOCK)).strip():
+            raise InputError(f"{file.name} goes on after its array of rows. Keep one array.")
+
+
+def _of_object(file: File, text: str) -> list[dict[str, Any]]:
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
-        if error.msg != "Extra data" and text.strip():
-            raise InputError(
-                f"{file.name} is damaged: line {error.lineno} is not JSON ({error.msg})."
-            ) from None
-        return _by_line(file, text)
+        raise _not_json(file, error) from None
     except (RecursionError, ValueError):
-        raise InputError(f"{file.name} holds JSON that is too deep or too long.") from None
-    if isinstance(whole, dict) and file.path.suffix.lower() == ".json":
-        whole = _from_columns(whole) or whole
-    if isinstance(whole, dict):
-        arrays = [name for name, value in whole.items() if _are_rows(value)]
-        if len(arrays) > 1:
-            raise InputError(
-                f"{file.name} holds several arrays of rows: {quoted(arrays)}. Keep one."
-            )
-        is_one_row = file.path.suffix.lower() != ".json" or not arrays
-        whole = [whole] if is_one_row else whole[arrays[0]]
-    if not _are_rows(whole):
-        raise InputError(f"{file.name} is not an array of rows, such as [{ROW}].")
-    return Examples.of(file.name, in_memory.from_records(list(map(_trimmed, whole))))
+        raise _too_deep(file) from None
+    if not isinstance(whole, dict):
+        raise _not_rows(file)
+    is_json = file.path.suffix.lower() == ".json"
+    if is_json and (rows := _from_columns(whole)):
+        return rows
+    arrays = [name for name, value in whole.items() if _are_rows(value)]
+    if len(arrays) > 1:
+        raise InputError(f"{file.name} holds several arrays of rows: {quoted(arrays)}. Keep one.")
+    return list(whole[arrays[0]]) if is_json and arrays else [whole]
 
 
-def _by_line(file: File, text: str) -> Examples:
-    records, places = [], []
-    for number, line in enumerate(lines_of(text), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise InputError(
-                f"{file.name} is damaged: line {number} is not a JSON object. "
-                f"Each line must be one whole row, such as {ROW}."
-            )
-        records.append(_trimmed(record))
-        places.append(f"line {number}")
-    if not records:
-        raise InputError(f"{file.name} is empty. It needs at least one row.")
-    return Examples.of(file.name, in_memory.from_records(records), places)
+def _streamed(file: File, records: Callable[[], Iterator[Record]]) -> Stream:
+    """A first pass finds each column's type. One that has none is kept exactly, as JSON."""
+    types: dict[str, pa.DataType] = {}
+    rows = 0
+    for run in _runs(records()):
+        rows += len(run)
+        names = dict.fromkeys(name for record in run for name in record.cells)
+        check_width(file.name, len(types | names))
+        for name in names:
+            values = [record.cells.get(name) for record in run]
+            column = column_of(values)
+            own = column.type if column.to_pylist() == values else JSON
+            types[name] = _shared_type(types.get(name, own), own)
+
+    def pieces() -> Iterator[Examples]:
+        for run in _runs(records()):
+            columns = {n: _as(kind, [r.cells.get(n) for r in run]) for n, kind in types.items()}
+            examples = Examples.of(file.name, pa.table(columns), [record.place for record in run])
+            yield examples.with_facts(fault=pa.array([r.fault for r in run], pa.string()))
+
+    return Stream(file.name, rows, pieces)
+
+
+def _runs(records: Iterator[Record]) -> Iterator[list[Record]]:
+    run, size = list[Record](), 0
+    for record in records:
+        run.append(record)
+        if len(run) == PIECE_ROWS or (size := size + record.size) > PIECE_BYTES:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
+
+
+def _shared_type(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
+    if {ours, theirs} == {pa.int64(), pa.float64()}:
+        return pa.float64()
+    first, *others = {ours, theirs} - {pa.null()} or {pa.null()}
+    return JSON if others else first
+
+
+def _as(kind: pa.DataType, values: list[Any]) -> pa.Array:
+    if kind == JSON:
+        values = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
+    return pa.array(values, kind)
 
 
 def _from_columns(whole: dict[str, Any]) -> list[dict[str, object]]:
@@ -75,3 +191,21 @@ def _are_rows(value: object) -> bool:
 
 def _trimmed(record: dict[str, object]) -> dict[str, object]:
     return {name.strip(): value for name, value in record.items()}
+
+
+def _after_space(text: str, start: int) -> int:
+    match = SPACE.match(text, start)
+    return match.end() if match else start
+
+
+def _not_json(file: File, error: json.JSONDecodeError, lines_before: int = 0) -> InputError:
+    line = lines_before + error.lineno
+    return InputError(f"{file.name} is damaged: line {line} is not JSON ({error.msg}).")
+
+
+def _not_rows(file: File) -> InputError:
+    return InputError(f"{file.name} is not an array of rows, such as [{ROW}].")
+
+
+def _too_deep(file: File) -> InputError:
+    return InputError(f"{file.name} holds JSON that is too deep or too long.")

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from topwork.finetune import tasks
 from topwork.finetune.data import columns, dates, image_paths, leaks, numbers, roles, sources
 from topwork.finetune.data.split import has_few_rows, linked, make_split, turns_of
-from topwork.finetune.data.usable import usable
+from topwork.finetune.data.usable import unlabelled_inputs, usable
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, Roles, Rows, Split
@@ -38,6 +38,8 @@ class Labelled:
     """As the user gave them."""
     has_few_rows: bool = False
     """If so, methods are cross-validated, and in the end trained on the validation rows too."""
+    unlabelled: pa.Table | None = None
+    """The inputs of more rows, for distil."""
 
     @property
     def left_out(self) -> int:
@@ -79,7 +81,13 @@ class Labelled:
         return replace(self, split=self.split._replace(train=train[turns < share]))
 
     def resplit(self, recipe: Recipe) -> "Labelled":
-        return _cut(self.examples, self.roles, type(self.task), self.sources, recipe)
+        other = _cut(self.examples, self.roles, type(self.task), self.sources, recipe)
+        return other.with_unlabelled(self.unlabelled) if self.unlabelled else other
+
+    def with_unlabelled(self, data: object) -> "Labelled":
+        held_out = self.examples.take(np.concatenate(self.split[1:]))
+        source = sources.read(data, self.roles.inputs)
+        return replace(self, unlabelled=unlabelled_inputs(source, self.roles, held_out))
 
 
 def prepare(

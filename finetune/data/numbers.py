@@ -25,7 +25,8 @@ def read(examples: Examples, name: str, notation: Notation) -> Parsed:
         return parse(column, "point")
     shown = decimal_shown(column)
     if shown is None and (row := _first_ambiguous(column)) is not None:
-        shown = _decimal_by_context(examples, name, row, notation)
+        shown = examples.shown_elsewhere(name, decimal_shown)
+        shown = shown or _decimal_by_context(examples, name, row, notation)
     return parse(column, shown or "point")
 
 

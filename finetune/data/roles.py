@@ -1,5 +1,6 @@
 """Decide which columns are predicted, which are learnt from, and which are left alone."""
 
+from collections.abc import Sequence
 from typing import get_args
 
 import numpy as np
@@ -62,6 +63,25 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
     )
     unused = {name: why for name, why in unused.items() if name not in {*taken, time}}
     return Roles(inputs, labels, notation, weight, group, recipe.group_pattern, time, unused)
+
+
+def for_a_backbone(examples: Examples, named: Sequence[str]) -> Roles:
+    """The texts or the images to embed, of rows that may have no label."""
+    names = list(map(examples.require, named)) or examples.table.column_names
+    if examples.is_folder:
+        return Roles({"image": "image"}, ())
+    found = {name: _examine(name, examples, examples.table).kind for name in names}
+    inputs: dict[str, Kind] = {
+        name: "image" if kind == "image" else "text"
+        for name, kind in found.items()
+        if kind in ("text", "image") or named or len(names) == 1
+    }
+    if len(inputs) != 1 and not (named and set(inputs.values()) == {"text"}):
+        raise InputError(
+            f"Say which column of {examples.name} to embed, with --input: one of images, or any "
+            f"of text. Its columns are: {listed(examples.table.column_names, 30)}."
+        )
+    return Roles(inputs, ())
 
 
 def _labels(examples: Examples, recipe: Recipe) -> tuple[str, ...]:

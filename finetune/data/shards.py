@@ -1,7 +1,7 @@
 """Several files of one table, which may be named after their parts of the split."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow as pa
 from topwork.finetune.data import dates, numbers
 from topwork.finetune.data.cells import tidy_column
 from topwork.finetune.data.image_folders import PART_NAMES
+from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.examples import Examples, folded
 
@@ -20,20 +21,7 @@ def in_order(path: str) -> list[str | int]:
 
 def join(name: str, shards: Mapping[str, Examples]) -> Examples:
     """The keys are the files' paths within their folder."""
-    first = next(iter(shards.values()))
-    for notation in numbers.decimal_of_table, dates.order_of_table:
-        if len(shown := {notation(shard.table) for shard in shards.values()} - {None}) > 1:
-            raise InputError(
-                f"The files in {name} write numbers or dates in different ways "
-                f"({listed(sorted(map(str, shown)))}). Save them alike."
-            )
-    if len({shard.separator for shard in shards.values()} - {None}) > 1:
-        raise InputError(f"The files in {name} have different separators. Save them alike.")
-    aligned = [_aligned(shard, first) for shard in shards.values()]
-    for heading in first.table.column_names:
-        kinds = {shard.table[heading].type for shard in aligned} - {pa.null()}
-        if len(kinds) > 1 and not any(map(pa.types.is_nested, kinds)):
-            aligned = [_as_text(shard, heading) for shard in aligned]
+    aligned = list(map(_conforming(name, list(shards.values())), shards.values()))
     parts = {path: _part(path) for path in shards}
     if len(set(parts.values())) > 1:
         if unnamed := [path for path, part in parts.items() if part is None]:
@@ -45,6 +33,44 @@ def join(name: str, shards: Mapping[str, Examples]) -> Examples:
             each.as_part(str(part)) for each, part in zip(aligned, parts.values(), strict=True)
         ]
     return replace(Examples.joined(aligned), name=name)
+
+
+def chained(name: str, shards: Sequence[Stream]) -> Stream:
+    conform = _conforming(name, [shard.head() for shard in shards])
+
+    def pieces() -> Iterator[Examples]:
+        return (conform(piece) for shard in shards for piece in shard.pieces())
+
+    files = tuple(file for shard in shards for file in shard.files)
+    return Stream(name, sum(shard.rows for shard in shards), pieces, files)
+
+
+def _conforming(name: str, shards: Sequence[Examples]) -> Callable[[Examples], Examples]:
+    """What gives the rows of any of these the same columns, of the same types."""
+    for notation in numbers.decimal_of_table, dates.order_of_table:
+        if len(shown := {notation(shard.table) for shard in shards} - {None}) > 1:
+            raise InputError(
+                f"The files in {name} write numbers or dates in different ways "
+                f"({listed(sorted(map(str, shown)))}). Save them alike."
+            )
+    if len({shard.separator for shard in shards} - {None}) > 1:
+        raise InputError(f"The files in {name} have different separators. Save them alike.")
+    schemas, types = [_aligned(shard, shards[0]).table.schema for shard in shards], {}
+    for heading in schemas[0].names:
+        own = [pa.schema([schema.field(heading)]) for schema in schemas]
+        try:
+            types[heading] = pa.unify_schemas(own, promote_options="permissive").field(0).type
+        except pa.ArrowException:
+            types[heading] = None
+
+    def conform(shard: Examples) -> Examples:
+        table = _aligned(shard, shards[0]).table
+        columns = {
+            n: table[n].cast(kind) if kind else tidy_column(table[n]) for n, kind in types.items()
+        }
+        return replace(shard, table=pa.table(columns))
+
+    return conform
 
 
 def _part(path: str) -> str | None:
@@ -62,9 +88,3 @@ def _aligned(shard: Examples, first: Examples) -> Examples:
         )
     table = shard.table.select([shard.require(heading) for heading in headings])
     return replace(shard, table=table.rename_columns(headings))
-
-
-def _as_text(shard: Examples, heading: str) -> Examples:
-    place = shard.table.column_names.index(heading)
-    table = shard.table.set_column(place, heading, tidy_column(shard.table[heading]))
-    return replace(shard, table=table)

@@ -3,14 +3,15 @@
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from glob import glob
 from pathlib import Path, PurePath
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from topwork.finetune.data import (
     archives,
@@ -20,11 +21,13 @@ from topwork.finetune.data import (
     images,
     in_memory,
     json_rows,
+    parquet,
     shards,
     workbooks,
 )
 from topwork.finetune.data.cells import is_string, mask_of, tidy
 from topwork.finetune.data.files import MOST_CELL_CHARACTERS, File, check_width
+from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError, first_line, listed, quoted, suggestion
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples
@@ -32,22 +35,18 @@ from topwork.finetune.examples import Examples
 PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def _read_parquet(file: File) -> Examples:
-    parquet = pq.ParquetFile(file.path)
-    check_width(file.name, len(parquet.schema_arrow))
-    table = parquet.read()
-    index = [name for name in table.column_names if name.startswith("__index_level_")]  # pandas'.
-    return Examples.of(file.name, table.drop_columns(index))
+class Paths(tuple[str, ...]):
+    """Several files of one table, or several images, as a shell gives them for a pattern."""
 
 
-TABLE_READERS: dict[str, Callable[[File], Examples]] = {
+TABLE_READERS: dict[str, Callable[[File], Stream]] = {
     ".csv": delimited.read,
     ".tsv": delimited.read,
     ".txt": delimited.read,
     ".json": json_rows.read,
     ".jsonl": json_rows.read,
     ".ndjson": json_rows.read,
-    ".parquet": _read_parquet,
+    ".parquet": parquet.read,
     ".xlsx": workbooks.read,
     ".xlsm": workbooks.read,
 }
@@ -55,23 +54,55 @@ TABLE_READERS: dict[str, Callable[[File], Examples]] = {
 
 def read(data: object, expected: Collection[str] = ()) -> Examples:
     """Read a file, a folder or a Python object. `expected` are headings that it should have."""
+    return _open(data, expected, is_streamed=False).whole()
+
+
+def stream(data: object, expected: Collection[str] = ()) -> Stream:
+    """The same in pieces, in which a damaged row is marked instead of refusing the file."""
+    return _open(data, expected, is_streamed=True)
+
+
+def _open(data: object, expected: Collection[str], *, is_streamed: bool) -> Stream:
     if isinstance(data, str) and data.startswith("hf://"):
-        return _checked(data_sets.read_from_hub(data))
-    if not isinstance(data, str | os.PathLike):
-        return _checked(in_memory.read(data))
-    path, sheet = Path(data).expanduser(), None
+        return Stream.of(_checked(data_sets.read_from_hub(data)))
+    if not isinstance(data, str | os.PathLike | Paths):
+        return Stream.of(_checked(in_memory.read(data)))
+    path = Path(data[0] if isinstance(data, Paths) else data).expanduser()
+    file = File(path, str(path), expected, is_streamed=is_streamed)
+    with _explaining_faults(file.name):
+        if isinstance(data, Paths):
+            found = _read_several(file._replace(name=listed(data, 2)), data)
+        elif not path.exists() and (matches := glob(str(path), recursive=True)):  # noqa: PTH207
+            found = _read_several(file, matches)
+        else:
+            found = _read_file(_existing(file))
+
+    def pieces() -> Iterator[Examples]:
+        with _explaining_faults(file.name):
+            yield from found.pieces()
+
+    return replace(found, pieces=pieces)
+
+
+def _existing(file: File) -> File:
+    path = file.path
+    if not path.exists() and "#" in path.name:
+        name, _, sheet = path.name.rpartition("#")
+        file = file._replace(path=(path := path.with_name(name)), sheet=sheet)
+    if not path.exists():
+        nearby = [str(other) for other in path.parent.glob("*")]
+        hint = suggestion(str(path), nearby) or " Check the path."
+        raise InputError(f"{path} does not exist.{hint}")
+    return file
+
+
+@contextmanager
+def _explaining_faults(name: str) -> Iterator[None]:
     try:
-        if not path.exists() and "#" in path.name:
-            name, _, sheet = path.name.rpartition("#")
-            path = path.with_name(name)
-        if not path.exists():
-            nearby = [str(other) for other in path.parent.glob("*")]
-            hint = suggestion(str(path), nearby) or " Check the path."
-            raise InputError(f"{path} does not exist.{hint}")
-        return _read_file(File(path, f"{path}#{sheet}" if sheet else str(path), expected, sheet))
+        yield
     except (OSError, UnicodeError, pa.ArrowException, *archives.FAULTS) as error:
         raise InputError(
-            f"{path} cannot be read ({first_line(error)}). Check the file and its permissions."
+            f"{name} cannot be read ({first_line(error)}). Check the file and its permissions."
         ) from error
 
 
@@ -86,19 +117,19 @@ def read_held_out(data: object, expected: Collection[str], part: str) -> Example
     return examples.as_part(part)
 
 
-def _read_file(file: File) -> Examples:
+def _read_file(file: File) -> Stream:
     ending = file.path.suffix.lower()
     if file.path.is_dir():
         return _read_folder(file)
     if ending in images.ENDINGS:
-        return image_folders.read_image(file.path)
+        return Stream.of(image_folders.read_image(file.path))
     if ending in archives.OPENERS:
-        return replace(_read_file(archives.decompressed(file)), path=file.path)
+        return _from(file, _read_file(archives.decompressed(file)))
     if ending == ".zip":
         with zipfile.ZipFile(file.path) as archive:
             if not _shards_among(archive.namelist()):
                 archives.check_size(file, sum(member.file_size for member in archive.infolist()))
-                return image_folders.read_zip(file.path)
+                return Stream.of(image_folders.read_zip(file.path))
     if ending in (".zip", ".tar"):
         return _read_folder(archives.unpacked(file))
     if ending not in TABLE_READERS:
@@ -106,20 +137,41 @@ def _read_file(file: File) -> Examples:
             f"{file.name} is not a kind of file that can be read. Give a folder, an archive, or a "
             f"file that ends in {listed(TABLE_READERS, len(TABLE_READERS))}."
         )
-    return replace(_checked(TABLE_READERS[ending](file)), path=file.path)
+    return _from(file, TABLE_READERS[ending](file).map(_checked))
 
 
-def _read_folder(folder: File) -> Examples:
+def _from(file: File, rows: Stream) -> Stream:
+    return replace(rows.map(lambda each: replace(each, path=file.path)), files=(file.path,))
+
+
+def _read_folder(folder: File) -> Stream:
     if data_sets.is_saved_in(folder.path):
-        return _checked(data_sets.read_saved(folder.path, folder.name, folder.sheet))
-    files, folders = image_folders.walk(folder.path)
+        return Stream.of(_checked(data_sets.read_saved(folder.path, folder.name, folder.sheet)))
+    return _read_files(folder, folder.name, *image_folders.walk(folder.path))
+
+
+def _read_several(source: File, names: Sequence[str]) -> Stream:
+    """As a folder that held only these."""
+    paths = [_existing(source._replace(path=Path(name))).path for name in names]
+    root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
+    files: dict[str, Path] = {}
+    for path in paths:
+        inside = image_folders.walk(path)[0].values() if path.is_dir() else [path]
+        files |= {image_folders.shown(each.absolute().relative_to(root)): each for each in inside}
+    return _read_files(source, os.path.relpath(root), files, [])
+
+
+def _read_files(source: File, home: str, files: dict[str, Path], folders: list[str]) -> Stream:
     if not (tables := _shards_among(files)):
-        return image_folders.read_folder(folder.name, files, folders)
+        pictures = image_folders.read_folder(source.name, files, folders)
+        return Stream.of(pictures)
     read = {
-        path: _read_file(folder._replace(path=files[path], name=f"{folder.name}/{path}"))
+        path: _read_file(source._replace(path=files[path], name=f"{home}/{path}"))
         for path in sorted(tables, key=shards.in_order)
     }
-    return shards.join(folder.name, read)
+    if source.is_streamed:
+        return shards.chained(source.name, list(read.values()))
+    return Stream.of(shards.join(source.name, {path: each.whole() for path, each in read.items()}))
 
 
 def _shards_among(paths: Collection[str]) -> list[str]:

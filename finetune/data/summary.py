@@ -57,6 +57,9 @@ class Shift(NamedTuple):
     before: float
     now: float
 
+    def __str__(self) -> str:
+        return f"{self.trait} in {self.now:.0%}, against {self.before:.0%}"
+
 
 @dataclass(frozen=True)
 class Summary:

@@ -71,6 +71,21 @@ def usable(
     return examples if kept.all() else examples.take(np.flatnonzero(kept))
 
 
+def unlabelled_inputs(source: Examples, roles: Roles, held_out: Examples) -> pa.Table:
+    """Those that can be read. A copy of a held-out row would flatter the score."""
+    selection = columns.select(source, roles)
+    contents, is_broken = _contents(selection.table, roles)
+    faults = {
+        "no readable input": is_broken | selection.is_blank,
+        "a copy among the held-out rows": mask_of(pc.is_in(contents, held_out.facts["content"])),
+    }
+    for fault, mask in faults.items():
+        if len(rows := np.flatnonzero(mask)):
+            count, where = counted(len(rows), "row"), source.where(rows)
+            notice(f"Left out {count} of {source.name} with {fault} ({where}).")
+    return selection.table.filter(~np.any([*faults.values()], axis=0))
+
+
 def _grouped(examples: Examples, source: Examples, roles: Roles) -> Examples:
     """Rows that share a `group` or a `path_group` are one `cluster`. Later files may lack both."""
     nothing = pa.chunked_array([pa.nulls(len(source))])

@@ -12,14 +12,15 @@ import pyarrow.compute as pc
 from topwork.finetune.data import archives, grids, numbers
 from topwork.finetune.data.files import File
 from topwork.finetune.data.grids import Record
+from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError, first_line, quoted
-from topwork.finetune.examples import Examples, folded
+from topwork.finetune.examples import folded
 
 MOST_CELLS = 50_000_000
 FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]+)(\d+)"[^>/]*>')
 
 
-def read(file: File) -> Examples:
+def read(file: File) -> Stream:
     """The sheet that is named, or else the only one that has an expected heading."""
     import fastexcel
 
@@ -40,7 +41,7 @@ def read(file: File) -> Examples:
     above = (record for record in _records(sheet[: header.line - 1]) if record.filled)
     title = next((" ".join(record.cells).strip() for record in above), "")
     below = (record for record in _records(sheet) if record.line > header.line)
-    return grids.examples(file.name, header, title, grids.body(header, below), "row")
+    return grids.Grid(header, lambda: below, hold=True).stream(file.name, title, "row")
 
 
 def _cells(book: Any, name: str) -> pa.RecordBatch:

@@ -62,6 +62,9 @@ class BackboneTokenizer:
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
+    def plain_copy(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+
     def markers(self) -> tuple[list[int], list[int]]:
         """The special tokens that the backbone expects before and after a text."""
         example = self._tokenizer.encode("a")

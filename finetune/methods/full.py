@@ -14,5 +14,11 @@ build = probe.build
 
 
 def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
-    encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders).requires_grad_()
-    return fine_tune(encoders, features, split, task, recipe, settled)
+    def train() -> Fitted:
+        encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders).requires_grad_()
+        return fine_tune(encoders, features, split, task, recipe, settled)
+
+    if "distil" not in recipe.methods:
+        return train()
+    # It is kept to be the teacher.
+    return features.once(("full", split.train.tobytes(), recipe, *settled.items()), train)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -56,6 +56,7 @@ class Task(ABC):
     """Those that can choose a model."""
     OPTIONS: ClassVar[tuple[str, ...]] = ()
     """The options that only some kinds take, and this one does."""
+    ACTIVATION: ClassVar[Literal["softmax", "sigmoid"] | None]
     metric: str
     names: Sequence[str]
     """What each output stands for."""
@@ -186,6 +187,18 @@ class Task(ABC):
 
     def predictions(self, decoded: pa.Table) -> np.ndarray:
         return np.fromiter(decoded["prediction"].to_pylist(), object, len(decoded))
+
+    @abstractmethod
+    def disagreement(self, exact: Tensor, rough: Tensor) -> str | None:
+        """How a shortcut's outputs differ from the exact ones, if it is by too much."""
+
+    @property
+    def has_linear_readout(self) -> bool:
+        return True
+
+    @abstractmethod
+    def readout(self, outputs: Tensor) -> Tensor:
+        """What an exported model gives. After `ACTIVATION`, it is probabilities or values."""
 
     # Scoring.
 

@@ -30,6 +30,7 @@ class Classification(Labelling):
     kind: ClassVar[str] = "classification"
     METRICS: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "balanced_accuracy")
     OPTIONS: ClassVar[tuple[str, ...]] = ("class_weight",)
+    ACTIVATION = "softmax"
     is_balanced: bool = False
 
     @classmethod

@@ -46,6 +46,7 @@ def members(cell: str) -> list[str] | None:
 @dataclass(frozen=True)
 class LabelSets(Labelling):
     kind: ClassVar[str] = "multilabel"
+    ACTIVATION = "sigmoid"
     METRICS: ClassVar[tuple[str, ...]] = ("macro_f1", "micro_f1", "exact_match")
     may_be_empty: bool = True
     least_logits: Sequence[float] | None = None

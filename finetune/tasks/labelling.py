@@ -19,6 +19,7 @@ from topwork.finetune.tasks.base import Task, Truth, best_temperature
 
 MOST_CLASSES = 10_000
 FLAGRANT_ODDS = 8
+LEAST_AGREEMENT = 0.98
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,18 @@ class Labelling(Task):
 
     def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
         return self.doubting_loss(self.logits(outputs), truth)
+
+    def disagreement(self, exact: Tensor, rough: Tensor) -> str | None:
+        ours, theirs = (
+            self.decode(each, probabilities=False)["prediction"] for each in (exact, rough)
+        )
+        share = np.mean([a == b for a, b in zip(ours.to_pylist(), theirs.to_pylist(), strict=True)])
+        if share < LEAST_AGREEMENT:
+            return f"{share:.1%} of its predictions agree with fp32's, under {LEAST_AGREEMENT:.0%}"
+        return None
+
+    def readout(self, outputs: Tensor) -> Tensor:
+        return outputs / self.temperature
 
     def chance_columns(self, chances: np.ndarray) -> dict[str, pa.Array]:
         return {f"p_{name}": pa.array(chances[:, i]) for i, name in enumerate(self.names)}

@@ -20,6 +20,7 @@ LEAST_CHANCE = 1e-3
 @dataclass(frozen=True)
 class Probability(Regression):
     kind: ClassVar[str] = "probability"
+    ACTIVATION = "sigmoid"
     METRICS: ClassVar[tuple[str, ...]] = ("log_loss", "brier", *Regression.METRICS)
     OPTIONS: ClassVar[tuple[str, ...]] = ()
     error: str = "cross-entropy"
@@ -45,6 +46,9 @@ class Probability(Regression):
 
     def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
         return super().held_out_loss(outputs / self.temperature, truth)
+
+    def readout(self, outputs: Tensor) -> Tensor:
+        return outputs / self.temperature
 
     def outputs_for(self, means: Tensor) -> Tensor:
         return means.logit(LEAST_CHANCE)

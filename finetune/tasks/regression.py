@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,8 @@ COVERAGE = 0.9
 FEWEST_ROWS_FOR_A_SLOPE = 100
 NARROWEST_SHARE = 0.8
 """No interval is narrower than this share of the mean one: errors grow more than they shrink."""
+MOST_CHANGE_OVER_REACH = 0.15
+"""A shortcut that changes values by this much adds about 6% to their squared error."""
 HUBER_BEND = 0.5
 FLAGRANT_REACHES = 3
 SOFTPLUS_SHARPNESS = 8
@@ -32,6 +34,7 @@ class Regression(Task):
     """Targets are standardised. Decisions are [rows, 3, quantities]: value, low and high."""
 
     kind: ClassVar[str] = "regression"
+    ACTIVATION: ClassVar[Literal["softmax", "sigmoid"] | None] = None
     METRICS: ClassVar[tuple[str, ...]] = ("r2", "rmse", "mae", "pearson")
     OPTIONS: ClassVar[tuple[str, ...]] = ("loss", "bounds")
     centres: Sequence[float] = (0.0,)
@@ -159,6 +162,26 @@ class Regression(Task):
             for number, name in enumerate(self.names)
             for place, column in enumerate(["prediction", "low", "high"])
         }
+
+    def disagreement(self, exact: Tensor, rough: Tensor) -> str | None:
+        ours, theirs = self.decide(exact), self.decide(rough)
+        changes = np.sqrt(np.mean((ours[:, 0] - theirs[:, 0]) ** 2, axis=0))
+        reaches = (ours[:, 2] - ours[:, 1]).mean(0) / 2
+        if (share := ratio(changes, reaches).max()) > MOST_CHANGE_OVER_REACH:
+            return (
+                f"its values differ from fp32's by {share:.0%} of their intervals' reach, "
+                f"over {MOST_CHANGE_OVER_REACH:.0%}"
+            )
+        return None
+
+    @property
+    def has_linear_readout(self) -> bool:
+        return self.ACTIVATION is not None or (self.low is None and self.high is None)
+
+    def readout(self, outputs: Tensor) -> Tensor:
+        return self.values(outputs) * outputs.new_tensor(self.scales) + outputs.new_tensor(
+            self.centres
+        )
 
     def predictions(self, decoded: pa.Table) -> np.ndarray:
         if self.width == 1:

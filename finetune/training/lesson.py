@@ -15,6 +15,7 @@ from topwork.finetune.hardware import Hardware
 from topwork.finetune.tasks import Judgement, Task, Truth
 
 T = TypeVar("T")
+LABEL_SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Lesson:
     @cached_property
     def validation(self) -> Truth:
         return self.truth.take(self.split.validation)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Of each row, for training by gradient steps."""
+        return self.task.loss(outputs, targets, LABEL_SMOOTHING)
 
     def constant_output(self) -> Tensor:
         return self.task.constant_output(self.training)

@@ -48,7 +48,7 @@ def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column
     is_given = recipe.l2 is not None or recipe.l1 > 0
     penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
 
-    search, solutions = Search(is_by_loss=True), []
+    search, solutions = Search(is_by_loss=True), list[tuple[LinearHead, Tensor]]()
     for l2 in tracked("solving", lesson.options("l2", penalties)):
         if solutions and deadline.left() < 0:
             search.is_cut_short = True

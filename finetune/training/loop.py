@@ -51,7 +51,7 @@ def train(
     `shares` gives some weights only a share of the learning rate.
     If the lesson has settled the epochs, it trains for so many and keeps the last.
     """
-    stepper = Stepper(network, lesson.task, schedule, recipe, hardware, shares or {})
+    stepper = Stepper(network, lesson.loss, schedule, recipe, hardware, shares or {})
     best = _Best(stepper.state, lesson)
     epochs = [] if start is None else [best.consider(0, start, None, 0.0)]
     is_enough, is_out_of_time = False, False

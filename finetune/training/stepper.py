@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -18,12 +18,11 @@ from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.tasks import Truth
 from topwork.finetune.training import memory
 from topwork.finetune.training.schedule import Schedule
 
 MOST_GRADIENT_NORM = 1.0
-LABEL_SMOOTHING = 0.1
 AVERAGING_POWER = 3
 """Step t counts in the average as t to this power: half of it is from the last sixth of the run."""
 STEPS_BETWEEN_LOSS_READS = 50
@@ -34,7 +33,7 @@ class Stepper:
     def __init__(
         self,
         network: Network,
-        task: Task,
+        loss: Callable[[Tensor, Tensor], Tensor],
         schedule: Schedule,
         recipe: Recipe,
         hardware: Hardware,
@@ -44,7 +43,7 @@ class Stepper:
             weight for weight in network.parameters() if weight.requires_grad
         ]
         shares = {weight: shares.get(weight, 1.0) for weight in self.weights}
-        self._network, self._task, self._schedule = network, task, schedule
+        self._network, self._losses, self._schedule = network, loss, schedule
         self._recipe, self._hardware, self._accelerator = recipe, hardware, _accelerator(hardware)
         self.state = [*self.weights, *_running_statistics(network)]
         """All that training changes."""
@@ -103,7 +102,7 @@ class Stepper:
             with self._accelerator.autocast(), saving or nullcontext():
                 outputs = self._network(moved(inputs.batch(piece, noise), device))
             targets, weights = moved(truth.take(piece), device)
-            loss = weights @ self._task.loss(outputs, targets, LABEL_SMOOTHING)
+            loss = weights @ self._losses(outputs, targets)
             # Dividing by the full batch size gives the rows of a short last batch no extra weight.
             share = loss / self._schedule.batch_size
             self._accelerator.backward(share if start else share + self._penalty())

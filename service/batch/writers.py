@@ -1,64 +1,109 @@
-"""Tables to files. A file appears whole, or not at all."""
+"""Tables to files, a piece at a time."""
 
 import csv
 import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from topwork.finetune.data.cells import as_text
+from topwork.finetune.data.cells import as_text, is_string, values_of
 from topwork.finetune.errors import InputError, listed
 
-ROWS_AT_ONCE = 10_000
+ROWS_AT_ONCE = 2_048
 FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
 PLAIN_NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?%?\s*", re.IGNORECASE)
 
+Write = Callable[[pa.Table], None]
+Writer = Callable[[Path, pa.Schema], AbstractContextManager[Write]]
 
-def _write_delimited(table: pa.Table, path: Path, separator: str) -> None:
-    table = _without_bytes(table)
+
+@contextmanager
+def _delimited(separator: str, path: Path, schema: pa.Schema) -> Iterator[Write]:
+    names = _without_bytes(schema)
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
-        writer.writerow(map(_inert, table.column_names))
-        for batch in table.to_batches(ROWS_AT_ONCE):
-            columns = [map(_inert, column.to_pylist()) for column in batch.columns]
-            writer.writerows(zip(*columns, strict=True))
+        writer.writerow(map(_inert, names))
+
+        def write(table: pa.Table) -> None:
+            for batch in table.select(names).to_batches(ROWS_AT_ONCE):
+                writer.writerows(zip(*map(_cells, batch.columns), strict=True))
+
+        yield write
 
 
-def _write_json_lines(table: pa.Table, path: Path) -> None:
+@contextmanager
+def _json_lines(path: Path, schema: pa.Schema) -> Iterator[Write]:
+    names = _without_bytes(schema)
+    encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for batch in _without_bytes(table).to_batches(ROWS_AT_ONCE):
-            for row in batch.to_pylist():
-                finite = {name: None if _is_not_finite(v) else v for name, v in row.items()}
-                file.write(json.dumps(finite, ensure_ascii=False, default=str) + "\n")
+
+        def write(table: pa.Table) -> None:
+            for batch in table.select(names).to_batches(ROWS_AT_ONCE):
+                for row in zip(*map(values_of, batch.columns), strict=True):
+                    finite = (None if _is_not_finite(value) else value for value in row)
+                    file.write(encode(dict(zip(names, finite, strict=True))) + "\n")
+
+        yield write
 
 
-WRITERS: dict[str, Callable[[pa.Table, Path], None]] = {
-    ".csv": lambda table, path: _write_delimited(table, path, ","),
-    ".tsv": lambda table, path: _write_delimited(table, path, "\t"),
-    ".jsonl": _write_json_lines,
-    ".parquet": pq.write_table,
+@contextmanager
+def _parquet(path: Path, schema: pa.Schema) -> Iterator[Write]:
+    with pq.ParquetWriter(path, schema) as writer:
+        yield writer.write_table
+
+
+WRITERS: dict[str, Writer] = {
+    ".csv": partial(_delimited, ","),
+    ".tsv": partial(_delimited, "\t"),
+    ".jsonl": _json_lines,
+    ".parquet": _parquet,
 }
 
 
-def writer_for(path: Path) -> Callable[[pa.Table, Path], None]:
+def writer_for(path: Path) -> Writer:
     if path.suffix.lower() not in WRITERS:
         raise InputError(f"--out {path} must end in one of {listed(WRITERS)}.")
     return WRITERS[path.suffix.lower()]
 
 
-def write_table(table: pa.Table, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+@contextmanager
+def writing(path: Path, schema: pa.Schema, draft: Path) -> Iterator[Write]:
+    """The file appears whole, or not at all."""
     try:
-        writer_for(path)(table, draft)
+        with writer_for(path)(draft, schema) as write:
+            yield write
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path, table.schema, path.with_name(f".{path.name}.partial")) as write:
+        write(table)
+
+
+def _cells(column: pa.Array) -> list[str]:
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return list(map(as_text, column.to_pylist()))
+    if not is_string(column):
+        return list(map(_inert, values_of(column)))
+    column = column.fill_null("")
+    cells: list[str] = column.to_pylist()
+    for row in np.flatnonzero(pc.match_substring_regex(column, r"^[^\pL\d]")):
+        cells[row] = _inert(cells[row])
+    return cells
 
 
 def _inert(value: object) -> str:
@@ -68,9 +113,9 @@ def _inert(value: object) -> str:
     return f"'{text}" if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
 
 
-def _without_bytes(table: pa.Table) -> pa.Table:
+def _without_bytes(schema: pa.Schema) -> list[str]:
     """Text formats cannot hold images."""
-    return table.select([field.name for field in table.schema if "binary" not in str(field.type)])
+    return [field.name for field in schema if "binary" not in str(field.type)]
 
 
 def _is_not_finite(value: object) -> bool:

@@ -2,13 +2,13 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
 import topwork
-from topwork.finetune.errors import counted
-from topwork.finetune.recipe import Device, Precision, Recipe
+from topwork.finetune.errors import InputError, counted
+from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
 from topwork.service.cli import backbones
 
 app = App(
@@ -30,6 +30,8 @@ class Files:
     """Rows to score on. Default: held out from the data."""
     validation: str | None = None
     """Rows to choose by. Default: held out from the data."""
+    unlabelled: str | None = None
+    """More rows for distil to learn from, which need no labels."""
     against: Path | None = None
     """An older model or run. Says whether the best new model should replace it."""
     config: Path | None = None
@@ -59,7 +61,7 @@ def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Option
 
     Args:
         data: A table (CSV, Excel, JSON, Parquet), a folder or archive, or hf://OWNER/NAME.
-        method: constant, linear, knn, mlp, trees, probe, svm, top, lora, full or scratch.
+        method: constant, linear, knn, mlp, trees, probe, svm, top, lora, full, distil or scratch.
     """
     from topwork.service.api import with_one_method
 
@@ -69,33 +71,106 @@ def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Option
 @app.command(sort_key=2)
 def predict(
     model: Path,
-    data: str,
     /,
-    *,
+    *data: str,
     out: Path,
     probabilities: bool = False,
+    top_k: int | None = None,
+    min_confidence: float | None = None,
     keep: tuple[str, ...] = (),
     overwrite: bool = False,
     device: Device = "auto",
-    precision: Precision = "auto",
+    precision: ScoringPrecision = "auto",
 ) -> None:
-    """Label new rows.
+    """Label new rows. If it is stopped, the same command goes on from where it was.
 
     Args:
         model: A model folder, or a run folder for its best model.
-        data: A table, or a folder or zip of images.
+        data: A table, a folder or archive of tables or images, or a pattern such as "logs/*.csv".
         out: A .csv, .tsv, .jsonl or .parquet file.
         probabilities: Add a p_<label> column for each class.
+        top_k: Add this many of the likeliest labels, with their probabilities.
+        min_confidence: Under this confidence, leave the prediction empty and give a suggestion.
         keep: An input column to copy to the output; repeatable. Default: all.
         overwrite: Replace the output file if it exists.
         device: Where to compute. auto takes a GPU when there is one.
-        precision: auto takes bf16 or fp16 where the hardware is faster with it.
+        precision: auto takes bf16 or fp16 where that is faster. int8 is checked against fp32.
     """
-    loaded = topwork.load(model, device=device, precision=precision)
-    table = topwork.predict(
-        loaded, data, out=out, probabilities=probabilities, keep=keep, overwrite=overwrite
+    source, loaded = _source(data), topwork.load(model, device=device, precision=precision)
+    done = topwork.predict(
+        loaded,
+        source,
+        out=out,
+        probabilities=probabilities,
+        top_k=top_k,
+        min_confidence=min_confidence,
+        keep=keep,
+        overwrite=overwrite,
     )
-    print(f"Wrote {counted(len(table), 'row')} to {out}, labelled by {loaded.method}.")
+    print(f"Wrote {counted(done.rows, 'row')} to {out}, labelled by {loaded.method} ({done}).")
+
+
+@app.command(sort_key=5)
+def embed(
+    model: str,
+    /,
+    *data: str,
+    out: Path,
+    input: tuple[str, ...] = (),
+    keep: tuple[str, ...] = (),
+    overwrite: bool = False,
+    device: Device = "auto",
+    precision: ScoringPrecision = "auto",
+) -> None:
+    """Write each row's embedding. If it is stopped, the same command goes on from where it was.
+
+    Args:
+        model: A model or run folder, or the name or folder of a pretrained backbone.
+        data: A table, a folder or archive of tables or images, or a pattern such as "logs/*.csv".
+        out: A .parquet, .jsonl, .csv or .tsv file.
+        input: For a backbone, the column to embed. Default: the only one of text or images.
+        keep: An input column to copy to the output; repeatable. Default: all.
+        overwrite: Replace the output file if it exists.
+        device: Where to compute. auto takes a GPU when there is one.
+        precision: auto takes bf16 or fp16 where that is faster. int8 is checked against fp32.
+    """
+    done = topwork.embed(
+        model,
+        _source(data),
+        out=out,
+        input=input,
+        keep=keep,
+        overwrite=overwrite,
+        device=device,
+        precision=precision,
+    )
+    print(f"Wrote {counted(done.rows, 'row')} to {out} ({done}).")
+
+
+@app.command(sort_key=6)
+def export(
+    model: Path,
+    /,
+    *,
+    format: str,
+    out: Path,
+    precision: Literal["fp32", "int8"] = "fp32",
+    overwrite: bool = False,
+) -> None:
+    """Write a model for another library, with its labels and a usage example.
+
+    Args:
+        model: A model folder, or a run folder for its best model.
+        format: sentence-transformers, timm or onnx.
+        out: A new folder.
+        precision: int8 is for onnx.
+        overwrite: Replace the export in that folder.
+    """
+    gap = topwork.export(model, format=format, out=out, precision=precision, overwrite=overwrite)
+    print(
+        f"Wrote {out}. On made-up rows, its outputs are within {max(gap, 1e-4):.2%} of the "
+        f"model's. {out / 'example.py'} shows how to use it."
+    )
 
 
 @app.command(sort_key=3)
@@ -109,7 +184,7 @@ def evaluate(
     against: Path | None = None,
     json: bool = False,
     device: Device = "auto",
-    precision: Precision = "auto",
+    precision: ScoringPrecision = "auto",
 ) -> None:
     """Score a model on labelled rows, with 95% intervals.
 
@@ -146,6 +221,14 @@ def report(
         overwrite: Replace the --out file if it exists.
     """
     print(f"Wrote {topwork.report(*runs, out=out, no_examples=no_examples, overwrite=overwrite)}.")
+
+
+def _source(data: tuple[str, ...]) -> object:
+    from topwork.finetune.data.sources import Paths
+
+    if not data:
+        raise InputError("Name the data after the model.")
+    return Paths(data) if data[1:] else data[0]
 
 
 def _given(recipe: Recipe | None) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from topwork.finetune.data import images
 from topwork.finetune.data.cells import as_text
 from topwork.finetune.encoding.bags import dense
 from topwork.finetune.examples import Examples, Roles, Rows
-from topwork.finetune.model import Model, Outputs
+from topwork.finetune.model import Model
 from topwork.finetune.network import Scaler
+from topwork.finetune.pipeline import Outputs
 from topwork.finetune.training.inference import outputs_of
 from topwork.service.comparison import folder
 from topwork.service.comparison.results import PRETRAINED, Glimpses, Mistake, Scored

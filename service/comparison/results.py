@@ -9,7 +9,7 @@ from topwork.finetune.fitted import Choice, Epoch, Trial
 from topwork.finetune.recipe import Recipe
 
 FORMAT = 1
-Family = Literal["baseline", "frozen", "fine-tuned", "untrained"]
+Family = Literal["baseline", "frozen", "fine-tuned", "distilled", "untrained"]
 PRETRAINED: tuple[Family, ...] = ("frozen", "fine-tuned")
 
 

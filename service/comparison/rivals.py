@@ -14,7 +14,8 @@ from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.events import notice, without_notices
 from topwork.finetune.examples import Examples, Roles, Rows, folded
 from topwork.finetune.hardware import Hardware
-from topwork.finetune.model import Model, Outputs
+from topwork.finetune.model import Model
+from topwork.finetune.pipeline import Outputs
 from topwork.finetune.tasks import Task
 from topwork.service import methods
 from topwork.service.comparison.class_scores import class_scores

@@ -78,12 +78,16 @@ class Comparison:
             self.features.raw(self.split)
         # Under a time limit the backbones have been tried, and there may be no time to use them.
         if families - {"baseline"}:
-            for options in sweeps.combinations(self.recipe, [*READING, "top_blocks"]):
+            for options in sweeps.combinations(
+                self.recipe, [*READING, "top_blocks", "student_blocks"]
+            ):
                 features = self.features.under(sweeps.applied(self.recipe, options))
                 if not deadline.is_set():
                     features.pretrained(self.split, joined=bool(families - {"baseline", "frozen"}))
                 for modality in features.backbone_names:
                     features.top_blocks(modality)
+                    if "distilled" in families:
+                        features.student_blocks(modality)
 
     def run(self, out: Path, round_name: str = "") -> dict[str, Scored | Failed]:
         methods: dict[str, Scored | Failed] = {}

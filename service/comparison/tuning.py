@@ -54,11 +54,11 @@ class Tuner:
 
     def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
         train, validation, _ = data.split
-        self.recipe, self.task, self._roles = recipe, data.task, data.roles
+        self.recipe, self.task, self._data = recipe, data.task, data
         self.seen = data.examples.take(np.concatenate([train, validation]))
         places = np.arange(len(self.seen))
         self.split = Split(places[: len(train)], places[len(train) :], places[:0])
-        self.features = Features(self.seen, data.roles, recipe, hardware)
+        self.features = Features(self.seen, data.roles, recipe, hardware, data.unlabelled)
         self.truth = data.task.truth(self.seen)
         self._folds = [self.split]
         if data.has_few_rows:
@@ -94,7 +94,7 @@ class Tuner:
         features = self.features.under(recipe, hardware)
         folds = self._folds if method.is_solved else [self.split]
         given: Choice = {}
-        if self._folds[1:] and method.family == "fine-tuned":
+        if self._folds[1:] and method.family in ("fine-tuned", "distilled"):
             given = self.validate(METHODS["probe"], recipe, hardware).formula.choice
         fits = [self._fit(method, features, fold, recipe, given) for fold in folds]
         if folds[1:] and (searches := [fit.search for fit in fits if fit.search]):
@@ -120,7 +120,7 @@ class Tuner:
         if more:
             examples = Examples.joined([examples, more])
             alone = recipe.model_copy(update={"methods": ()})  # Nothing is kept for other methods.
-            features = Features(examples, self._roles, alone, hardware)
+            features = Features(examples, self._data.roles, alone, hardware, self._data.unlabelled)
         split = self.split._replace(train=self.learnable(examples))
         return self._fit(method, features, split, recipe, choice)
 

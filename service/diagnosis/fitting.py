@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from topwork.finetune.encoding.pixels import ImagePreprocessor, typical_side
-from topwork.finetune.encoding.rows import RowPreprocessor
 from topwork.service.comparison.results import Failed, Finding
 from topwork.service.diagnosis.case import Case
 
@@ -103,7 +102,7 @@ def overfitting(case: Case) -> Iterator[Finding]:
 
 def shrunk_images(case: Case) -> Iterator[Finding]:
     rows, columns = case.best.preprocessor, case.best.roles.modalities.get("image")
-    pixels = rows.parts.get("image") if isinstance(rows, RowPreprocessor) else None
+    pixels = rows.parts.get("image")
     if not isinstance(pixels, ImagePreprocessor) or case.progress(case.validation_score) >= WEAK:
         return
     side = typical_side(case.comparison.seen.table.select(columns))

@@ -95,9 +95,7 @@ def leaks_of(case: Case) -> Iterator[Finding]:
 
 def shift(examples: Examples, model: Model) -> Iterator[Finding]:
     if shifts := model.summary.shifts(examples, model.roles):
-        changes = (
-            f"{trait} in {now:.0%}, against {before:.0%}" for trait, before, now in shifts[:3]
-        )
+        changes = map(str, shifts[:3])
         yield Finding(
             kind="shift",
             clouds_the_score=True,

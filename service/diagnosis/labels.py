@@ -13,7 +13,7 @@ from torch import Tensor
 from topwork.finetune.encoding.inputs import Inputs
 from topwork.finetune.errors import counted
 from topwork.finetune.examples import Examples, Rows, Split
-from topwork.finetune.model import Outputs
+from topwork.finetune.pipeline import Outputs
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.linear import solve_head
 from topwork.service.batch.writers import write_table

@@ -103,7 +103,8 @@ class Sizer:
             if getattr(self._recipe, option) == large.name:
                 yield {option: small.name}
         for option, names in self._runners_up.items():
-            yield from ({option: name} for name in names)
+            for name in names:
+                yield {option: name}
         for share, tokens in SMALLER:
             if pace.image_side and not self._recipe.image_size:
                 yield {"image_size": round(share * pace.image_side)}

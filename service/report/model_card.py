@@ -18,7 +18,7 @@ def document(results: Results, name: str) -> Document:
     kinds = ("text", "image", "number", "category", "date")
     inputs = {n: kind for n, role in columns.items() if (kind := role.partition(",")[0]) in kinds}
     backbones = " and ".join(map(str, results.backbones.values()))
-    origin = f"from {backbones}" if family in PRETRAINED else "from scratch"
+    origin = f"from {backbones}" if family in (*PRETRAINED, "distilled") else "from scratch"
     held = [
         METHODS[name].holds,
         "a hash of each row that it was trained or chosen on, by which a row can be recognised",

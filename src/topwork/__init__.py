@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from topwork.finetune.errors import InputError
     from topwork.finetune.model import Model
     from topwork.finetune.recipe import Recipe
-    from topwork.service.api import Run, compare, evaluate, fit, plan, predict, report
+    from topwork.service.api import Run, compare, evaluate, fit, plan, report
     from topwork.service.methods import load
+    from topwork.service.using import embed, export, predict
 
 __all__ = [
     "InputError",
@@ -16,7 +17,9 @@ __all__ = [
     "Recipe",
     "Run",
     "compare",
+    "embed",
     "evaluate",
+    "export",
     "fit",
     "load",
     "plan",
@@ -30,6 +33,7 @@ _HOMES = {
     "Model": "finetune.model",
     "Recipe": "finetune.recipe",
     "load": "service.methods",
+    **dict.fromkeys(["embed", "export", "predict"], "service.using"),
 }
 
 

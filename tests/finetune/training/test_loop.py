@@ -74,7 +74,7 @@ def test_the_average_weighs_later_steps_more_and_leaves_training_alone():
     network = Network(None, LinearHead(4, 3))
     task, cpu = Classification("accuracy", (*"abc",)), Hardware.choose("cpu", "fp32")
     stepper, weight, path = (
-        Stepper(network, task, Schedule(1, 1, 3, 0.1), Recipe(), cpu, {}),
+        Stepper(network, task.loss, Schedule(1, 1, 3, 0.1), Recipe(), cpu, {}),
         network.head.weight,
         [],
     )

@@ -1,0 +1,90 @@
+"""From rows to a network's outputs, in three steps that a batch job can overlap."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from topwork.finetune.data import columns
+from topwork.finetune.data.cells import mask_of
+from topwork.finetune.data.streams import Stream
+from topwork.finetune.encoding.inputs import Inputs, Preprocessor, UnreadableRows
+from topwork.finetune.errors import Diverged
+from topwork.finetune.examples import Examples, Roles, Rows
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.training.inference import outputs_of
+
+
+class Selected(NamedTuple):
+    table: pa.Table
+    errors: dict[int, str]
+    """Why each row that cannot be read cannot be."""
+
+    @property
+    def readable(self) -> Rows:
+        return np.delete(np.arange(len(self.table)), list(self.errors))
+
+
+class Encoded(NamedTuple):
+    selected: Selected
+    inputs: Inputs | None
+    """Of the readable rows, if there are any."""
+
+
+class Outputs(NamedTuple):
+    values: Tensor
+    """Zeros where a row could not be read."""
+    errors: dict[int, str]
+
+    def tabulated(self, columns: dict[str, pa.Array]) -> pa.Table:
+        """Columns that were made from the values, emptied where there is an error, and that."""
+        errors = pa.array(map(self.errors.get, range(len(self.values))), pa.string())
+        table = pa.table(columns)
+        if self.errors:
+            table = table.take(pa.array(np.arange(len(errors)), mask=mask_of(errors.is_valid())))
+        return table.append_column("error", errors)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    roles: Roles
+    preprocessor: Preprocessor
+    network: nn.Module
+    hardware: Hardware
+    width: int
+
+    def check(self, stream: Stream) -> None:
+        """Refuse to run on these rows, if its shortcuts would change the answers."""
+
+    def select(self, examples: Examples) -> Selected:
+        selection = columns.select(examples, self.roles)
+        return Selected(selection.table, selection.faults(self.roles) | examples.faults)
+
+    def encode(self, selected: Selected) -> Encoded:
+        while len(rows := selected.readable):
+            try:
+                table = selected.table.take(rows) if selected.errors else selected.table
+                return Encoded(selected, self.preprocessor.encode(table, self.hardware))
+            except UnreadableRows as unreadable:
+                more = {int(rows[place]): why for place, why in unreadable.reasons.items()}
+                selected = selected._replace(errors=selected.errors | more)
+        return Encoded(selected, None)
+
+    def run(self, encoded: Encoded, stage: str | None = None) -> Outputs:
+        (table, errors), inputs = encoded
+        values = torch.zeros(len(table), self.width)
+        if inputs:
+            values[encoded.selected.readable] = self._outputs(inputs, stage)
+        return Outputs(values, errors)
+
+    def _outputs(self, inputs: Inputs, stage: str | None) -> Tensor:
+        rows, hardware = np.arange(len(inputs.sizes)), self.hardware
+        try:
+            return outputs_of(self.network, inputs, rows, hardware, stage, side_by_side=True)
+        except Diverged:
+            if not hardware.is_half:
+                raise
+            return outputs_of(self.network, inputs, rows, replace(hardware, precision="fp32"))

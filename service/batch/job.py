@@ -1,0 +1,167 @@
+"""Run a pipeline over a stream of any length. Reading, the network and writing overlap."""
+
+import errno
+import os
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+import torch
+
+from topwork.finetune.data.images import IMAGE
+from topwork.finetune.data.streams import PIECE_ROWS, Stream
+from topwork.finetune.data.summary import Summary
+from topwork.finetune.errors import InputError, counted
+from topwork.finetune.events import notice, stage
+from topwork.finetune.examples import Examples
+from topwork.finetune.pipeline import Encoded, Outputs, Pipeline, Selected
+from topwork.service.batch import shards, writers
+from topwork.service.batch.tally import Labelled, Tally
+
+T = TypeVar("T")
+ROWS_OF_A_BACKBONE = {"text": 2_048, "image": 256}
+"""In a shard: seconds of work on a CPU, and enough to find rows of like length in."""
+MOST_OUTPUTS_OF_A_SHARD = 2**22
+
+
+@dataclass(frozen=True)
+class Work:
+    verb: str
+    pipeline: Pipeline
+    answer: Callable[[Outputs], pa.Table]
+    identity: object
+    """Of the model and of the options that change the answers."""
+    summary: Summary | None = None
+
+
+class Shard(NamedTuple):
+    examples: Examples
+    selected: Selected
+    path: Path | None
+    content: Encoded | pa.Table
+    """What the network is to read, or the answers of an earlier job."""
+
+
+class Job:
+    def __init__(self, work: Work, stream: Stream, keep: Sequence[str]) -> None:
+        self._work, self._stream, head = work, stream, stream.head()
+        self._kept = list(dict.fromkeys(map(head.require, keep))) or _own_columns(head)
+        work.pipeline.select(head)  # A missing column is named before any work.
+        nothing = work.answer(Outputs(torch.zeros(0, work.pipeline.width), {}))
+        self._no_rows = self._joined(head.table[:0], nothing)
+        work.pipeline.check(stream)
+
+    def to_table(self) -> pa.Table:
+        tables = [self._no_rows]
+        self._run(tables.append, None)
+        return pa.concat_tables(tables)
+
+    def to_file(self, out: Path) -> Labelled:
+        if out.exists() and any(map(out.samefile, self._stream.files)):
+            raise InputError(f"--out {out} is a part of the input. Give another name.")
+        identity = repr((self._work.identity, self._work.pipeline.hardware, version("topwork")))
+        try:
+            with (
+                shards.kept_beside(out, identity) as kept,
+                writers.writing(out, self._no_rows.schema, kept.folder / "output") as write,
+            ):
+                return self._run(write, kept)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise OSError(
+                f"There is no room to write {out}. Make some and run the same command again: "
+                "it goes on from the rows that are done."
+            ) from error
+
+    def _run(self, write: writers.Write, kept: shards.Shards | None) -> Labelled:
+        work, started = self._work, time.perf_counter()
+        tally = Tally(self._stream, work.pipeline.roles, work.summary)
+        written: Future[None] | None = None
+        with (
+            stage(work.verb, self._stream.rows) as advance,
+            ThreadPoolExecutor(1) as scribe,
+            closing(_one_ahead(self._shards(kept))) as coming,
+        ):
+            for shard in coming:
+                answers = self._answers(shard, kept)
+                tally.add(shard.examples, shard.selected, answers, answers is shard.content)
+                if written:
+                    written.result()
+                written = scribe.submit(write, self._joined(shard.examples.table, answers))
+                advance(len(answers))
+            if written:
+                written.result()
+        if kept and kept.stale:
+            notice(
+                "The input, the model or the options have changed since this job was stopped, "
+                f"so {counted(kept.stale, 'shard')} of it had to be done again."
+            )
+        return tally.summed_up(time.perf_counter() - started)
+
+    def _shards(self, kept: shards.Shards | None) -> Iterator[Shard]:
+        pipeline = self._work.pipeline
+        for number, examples in enumerate(self._stream.in_runs(_shard_rows(pipeline))):
+            selected = pipeline.select(examples)
+            path = kept.path_for(number, selected) if kept else None
+            done = kept.read(path) if kept and path else None
+            yield Shard(
+                examples, selected, path, pipeline.encode(selected) if done is None else done
+            )
+
+    def _answers(self, shard: Shard, kept: shards.Shards | None) -> pa.Table:
+        if not isinstance(shard.content, Encoded):
+            return shard.content
+        answers = self._work.answer(self._work.pipeline.run(shard.content))
+        if kept and shard.path:
+            kept.write(shard.path, answers)
+        return answers
+
+    def _joined(self, given: pa.Table, answers: pa.Table) -> pa.Table:
+        """The input's own columns, then the answers, row for row."""
+        for place, name in enumerate(self._kept):
+            free = name
+            while free in answers.column_names or (free != name and free in self._kept):
+                free = f"input_{free}"
+            answers = answers.add_column(place, free, given[name])
+        return answers
+
+
+def check_output(out: Path, data: object, *, overwrite: bool) -> None:
+    writers.writer_for(out)
+    if not out.exists():
+        nearest = next(folder for folder in out.absolute().parents if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"{out} cannot be written. Give another --out.")
+    elif isinstance(data, str | os.PathLike) and Path(data).exists() and out.samefile(data):
+        raise InputError(f"--out {out} is the input itself. Give another name.")
+    elif out.is_dir() or not overwrite:
+        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace it.")
+
+
+def _shard_rows(pipeline: Pipeline) -> int:
+    modalities, has_backbone = pipeline.roles.modalities, getattr(pipeline.network, "encoder", None)
+    slow = modalities.keys() if has_backbone else modalities.keys() & {"image"}
+    limits = (ROWS_OF_A_BACKBONE.get(modality, PIECE_ROWS) for modality in slow)
+    return max(1, min(PIECE_ROWS, MOST_OUTPUTS_OF_A_SHARD // pipeline.width, *limits))
+
+
+def _own_columns(examples: Examples) -> list[str]:
+    if examples.is_folder:
+        return ["path"]
+    return [field.name for field in examples.table.schema if field.type != IMAGE]
+
+
+def _one_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """Make each item in another thread, while the one before it is in use."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item

@@ -1,0 +1,81 @@
+"""What is said of a batch job when it ends."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from topwork.finetune.data.cells import mask_of
+from topwork.finetune.data.streams import Stream
+from topwork.finetune.data.summary import IMAGES_SAMPLED, ROWS_SAMPLED, Summary
+from topwork.finetune.errors import counted
+from topwork.finetune.events import notice
+from topwork.finetune.examples import Examples, Roles
+from topwork.finetune.pipeline import Selected
+
+ROWS_NAMED = 8
+FEWEST_ROWS_TO_COMPARE = 30
+UNSURE = "suggestion"
+"""The column that holds the prediction of a row that is left for a person."""
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A finished batch job."""
+
+    rows: int
+    unreadable: int
+    unsure: int
+    resumed: int
+    """The rows that an earlier try had done."""
+    seconds: float
+
+    def __str__(self) -> str:
+        counts = {
+            "could not be read": self.unreadable,
+            "left for a person": self.unsure,
+            "done by an earlier try": self.resumed,
+        }
+        parts = [f"{count:,} {what}" for what, count in counts.items() if count]
+        speed = f"{(self.rows - self.resumed) / self.seconds:,.0f} rows a second"
+        return "; ".join([*parts, f"{self.seconds:,.1f} s at {speed}"])
+
+
+class Tally:
+    def __init__(self, stream: Stream, roles: Roles, summary: Summary | None) -> None:
+        self._stream, self._roles, self._summary = stream, roles, summary
+        self._unreadable = self._unsure = self._resumed = 0
+        self._first_unreadable: list[Examples] = []
+        self._sample: list[pa.Table] = []
+        self._rng = np.random.default_rng(0)
+
+    def add(self, examples: Examples, selected: Selected, answers: pa.Table, is_old: bool) -> None:
+        is_unreadable = mask_of(answers["error"].is_valid())
+        if len(named := np.flatnonzero(is_unreadable)[: max(0, ROWS_NAMED - self._unreadable)]):
+            self._first_unreadable.append(examples.take(named))
+        self._unreadable += int(is_unreadable.sum())
+        self._resumed += len(answers) * is_old
+        if UNSURE in answers.column_names:
+            self._unsure += len(answers) - answers[UNSURE].null_count
+        wanted = IMAGES_SAMPLED if "image" in self._roles.modalities else ROWS_SAMPLED
+        is_drawn = self._rng.random(len(answers)) < wanted / self._stream.rows
+        if self._summary and len(rows := np.flatnonzero(is_drawn & ~is_unreadable)):
+            self._sample.append(selected.table.take(rows))
+
+    def summed_up(self, seconds: float) -> Labelled:
+        if self._unreadable:
+            first = Examples.joined(self._first_unreadable)
+            more = " and more" * (self._unreadable > len(first))
+            notice(
+                f"No answer for {counted(self._unreadable, 'row')} that could not be read "
+                f"({first.where(np.arange(len(first)))}{more}). The error column says why."
+            )
+        if self._summary and sum(map(len, self._sample)) >= FEWEST_ROWS_TO_COMPARE:
+            sample = Examples.of(self._stream.name, pa.concat_tables(self._sample))
+            sample = sample.with_facts(cluster=np.arange(len(sample)))
+            if shifts := self._summary.shifts(sample, self._roles):
+                notice(
+                    f"These rows are unlike the training rows: {'; '.join(map(str, shifts[:3]))}. "
+                    "The model may do worse on them than it scored."
+                )
+        return Labelled(self._stream.rows, self._unreadable, self._unsure, self._resumed, seconds)

@@ -1,0 +1,140 @@
+"""Models for other libraries. An export is checked against its model before it appears."""
+
+import json
+import shutil
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from topwork.finetune import made_up
+from topwork.finetune.errors import InputError, listed, suggestion
+from topwork.finetune.examples import Examples
+from topwork.finetune.hub import read_settings
+from topwork.finetune.model import Model
+from topwork.service.export import for_onnx, for_sentence_transformers, for_timm, parts
+
+DESCRIPTION = "topwork.json"
+ROWS_CHECKED = 16
+TOLERANCE, INT8_TOLERANCE = 0.01, 0.35
+"""Of the difference, as a share of how far the outputs vary."""
+
+
+class Format(NamedTuple):
+    obstacle: Callable[[Model], str | None]
+    write: Callable[[Model, Path], dict[str, object]]
+    """It returns what a program must know to prepare the input."""
+    run: Callable[[Path, pa.ChunkedArray], np.ndarray]
+
+
+FORMATS = {
+    name: Format(module.obstacle, module.write, module.run)
+    for name, module in {
+        "sentence-transformers": for_sentence_transformers,
+        "timm": for_timm,
+        "onnx": for_onnx,
+    }.items()
+}
+
+
+def export(model: Model, name: str, out: Path, *, int8: bool, overwrite: bool) -> float:
+    """Return how far the export's outputs were from the model's, as a share of their spread."""
+    form = _format_for(model, name, int8)
+    _check_folder(out, overwrite)
+    draft = out.absolute().with_name(f".{out.absolute().name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        _describe(model, name, draft, form.write(model, draft))
+        gap = _checked(model, form, draft, TOLERANCE)
+        if int8:
+            for_onnx.quantise(draft)
+            gap = _checked(model, form, draft, INT8_TOLERANCE)
+        for weights in draft.rglob("*.safetensors"):
+            shutil.copymode(draft / DESCRIPTION, weights)  # safetensors lets only the owner read.
+        _move_in(draft, out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return gap
+
+
+def _format_for(model: Model, name: str, int8: bool) -> Format:
+    if name not in FORMATS:
+        known = list(FORMATS)
+        raise InputError(
+            f'There is no format "{name}".{suggestion(name, known)} Use {listed(known)}.'
+        )
+    if int8 and name != "onnx":
+        raise InputError("Only --format onnx can be int8. Leave out --precision.")
+    if reason := parts.obstacle(model):
+        raise InputError(
+            f"No format can express this model: {reason}. Its folder can be used as it is, "
+            "with topwork predict or topwork.load."
+        )
+    if reason := FORMATS[name].obstacle(model):
+        others = " or ".join(each for each, form in FORMATS.items() if not form.obstacle(model))
+        raise InputError(f"{name} cannot express this model: {reason}. Use --format {others}.")
+    return FORMATS[name]
+
+
+def _check_folder(out: Path, overwrite: bool) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        if not (out / DESCRIPTION).is_file():
+            raise InputError(f"--out {out} holds something that is no export. Give a new folder.")
+        if not overwrite:
+            raise InputError(f"{out} holds an export. Give another --out, or add --overwrite.")
+
+
+def _move_in(draft: Path, out: Path) -> None:
+    """An earlier export's files go, and any others that the user keeps there stay."""
+    if not out.exists():
+        draft.rename(out)
+        return
+    for name in read_settings(out / DESCRIPTION).get("files", ()):
+        if name in {path.relative_to(out).as_posix() for path in out.rglob("*")}:
+            (out / name).unlink()
+    for path in sorted(draft.rglob("*.*")):
+        (target := out / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+        path.replace(target)
+
+
+def _describe(model: Model, name: str, folder: Path, reading: dict[str, object]) -> None:
+    task = model.task
+    description = {
+        "task": task.kind,
+        "outputs": task.names,
+        "activation": task.ACTIVATION,
+        "positive": task.positive_class,
+        "thresholds": task.rule,
+        **reading,
+        "files": sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*")),
+    }
+    text = json.dumps(description, indent=2, ensure_ascii=False)
+    (folder / DESCRIPTION).write_text(text, encoding="utf-8")
+    templates, modality = files(__package__) / "templates", next(iter(model.roles.modalities))
+    stem = f"onnx-{modality}" if name == "onnx" else name
+    example = "\n".join((templates / f"{each}.txt").read_text() for each in (stem, "ending"))
+    (folder / "example.py").write_text(example)
+    argument = '"Some text" "Another"' if modality == "text" else "photo.jpg another.png"
+    readme = (templates / "readme.txt").read_text()
+    (folder / "README.md").write_text(readme.format(name=name, argument=argument, example=example))
+
+
+def _checked(model: Model, form: Format, folder: Path, tolerance: float) -> float:
+    ((modality, columns),) = model.roles.modalities.items()
+    words = [str(trait.value) for trait in model.summary.counts if not trait.measure]
+    rows = made_up.cells(modality, columns, ROWS_CHECKED, words)
+    expected = model.task.readout(model.outputs(Examples.of("the check", rows)).values)
+    with torch.no_grad():
+        found = torch.from_numpy(form.run(folder, rows.column(0)))
+    spread = (expected - expected.mean(0)).norm() + 1e-3 * expected.norm()
+    if not (gap := float((found - expected).norm() / spread)) <= tolerance:
+        raise InputError(
+            f"The export's outputs differ from the model's by {gap:.0%} of their spread, over the "
+            f"limit of {tolerance:.0%}, so nothing was written. Try --format onnx, in fp32."
+        )
+    return gap

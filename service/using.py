@@ -1,0 +1,121 @@
+"""The public functions that put a model to use."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+
+from topwork.finetune.data import in_memory, sources
+from topwork.finetune.data.streams import Stream
+from topwork.finetune.errors import InputError
+from topwork.finetune.examples import Kind
+from topwork.finetune.model import Model
+from topwork.finetune.recipe import Device, ScoringPrecision
+from topwork.service import methods
+from topwork.service.batch import embedding
+from topwork.service.batch.job import Job, Work, check_output
+from topwork.service.batch.predicting import predicting
+from topwork.service.batch.tally import Labelled
+from topwork.service.report.progress import showing_progress
+
+StrPath = str | os.PathLike[str]
+
+
+def predict(
+    model: Model | StrPath,
+    data: object,
+    *,
+    out: StrPath | None = None,
+    probabilities: bool = False,
+    top_k: int | None = None,
+    min_confidence: float | None = None,
+    keep: str | Sequence[str] = (),
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> pa.Table | Labelled:
+    """The data's columns with a prediction for each row, as a table or written to `out`."""
+
+    def prepare() -> tuple[Work, Stream]:
+        loaded = methods.loaded(model)
+        work = predicting(
+            loaded, probabilities=probabilities, top_k=top_k, min_confidence=min_confidence
+        )
+        return work, _stream(data, loaded.roles.inputs)
+
+    return _run(prepare, data, out, keep, overwrite, quiet)
+
+
+def embed(
+    model: Model | StrPath,
+    data: object,
+    *,
+    out: StrPath | None = None,
+    input: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    device: Device = "auto",
+    precision: ScoringPrecision = "auto",
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> pa.Table | Labelled:
+    """The same with an embedding for each row, by a model or by a backbone of this name."""
+
+    def prepare() -> tuple[Work, Stream]:
+        if not isinstance(model, Model) and not methods.is_saved_in(Path(model).expanduser()):
+            hardware = methods.hardware_to_score(device, precision)
+            stream = _stream(data, dict.fromkeys(_names(input) or ["text"], "text"))
+            return embedding.by_backbone(str(model), stream.head(), _names(input), hardware), stream
+        if input:
+            raise InputError("A model reads the columns that it learnt from. Leave out --input.")
+        work = embedding.by_model(
+            model
+            if isinstance(model, Model)
+            else methods.load(model, device=device, precision=precision)
+        )
+        return work, _stream(data, work.pipeline.roles.inputs)
+
+    return _run(prepare, data, out, keep, overwrite, quiet)
+
+
+def export(
+    model: StrPath,
+    *,
+    format: str,
+    out: StrPath,
+    precision: Literal["fp32", "int8"] = "fp32",
+    overwrite: bool = False,
+) -> float:
+    """Write a model for another library. Return how far its outputs were from the model's."""
+    from topwork.service import export
+
+    if precision not in ("fp32", "int8"):
+        raise InputError(f"--precision cannot be {precision} for an export. Use fp32 or int8.")
+    loaded, folder = methods.load(model, device="cpu", precision="fp32"), Path(out).expanduser()
+    return export.export(
+        loaded, format.lower(), folder, int8=precision == "int8", overwrite=overwrite
+    )
+
+
+def _run(
+    prepare: Callable[[], tuple[Work, Stream]],
+    data: object,
+    out: StrPath | None,
+    keep: str | Sequence[str],
+    overwrite: bool,
+    quiet: bool,
+) -> pa.Table | Labelled:
+    if path := Path(out).expanduser() if out else None:
+        check_output(path, data, overwrite=overwrite)
+    with showing_progress(quiet=quiet):
+        job = Job(*prepare(), _names(keep))
+        return job.to_file(path) if path else job.to_table()
+
+
+def _stream(data: object, inputs: Mapping[str, Kind]) -> Stream:
+    is_place = isinstance(data, str | os.PathLike | sources.Paths)
+    return sources.stream(data if is_place else in_memory.as_table(data, inputs), inputs)
+
+
+def _names(given: str | Sequence[str]) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given

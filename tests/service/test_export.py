@@ -1,0 +1,122 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import topwork
+from tests import samples
+from topwork.service.export import parts
+
+TEXTS = ["my bank loan", "[SEP] rose", "ferry " * 400, "Café"]
+WITHOUT_TOPWORK = """
+import runpy, sys
+sys.modules["topwork"] = None
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0])
+"""
+
+
+def example_gives(folder, arguments):
+    command = [sys.executable, "-c", WITHOUT_TOPWORK, folder / "example.py", *arguments]
+    rows = list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
+    return list(rows[0]), np.array([list(row.values()) for row in rows])
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return list(samples.write_folders(tmp_path / "photos", samples.pictures(1)).glob("*/*"))
+
+
+@pytest.mark.parametrize(("form", "method"), [("sentence-transformers", "full"), ("onnx", "svm")])
+def test_a_text_export_gives_the_models_probabilities(text_run, tmp_path, form, method):
+    topwork.export(text_run.folder / "models" / method, format=form, out=tmp_path / "out")
+    names, chances = example_gives(tmp_path / "out", TEXTS)
+    assert names == text_run.load().classes
+    np.testing.assert_allclose(chances, text_run.load(method).predict_proba(TEXTS), atol=1e-3)
+
+
+def test_transformers_loads_the_encoder_and_the_label_names(train, tmp_path):
+    from transformers import AutoModel
+
+    run = train(samples.texts(), methods="probe")
+    topwork.export(run.folder, format="sentence-transformers", out=tmp_path / "out")
+    labels = AutoModel.from_pretrained(tmp_path / "out").config.id2label
+    assert labels == dict(enumerate(samples.WORDS))
+
+
+@pytest.mark.parametrize(
+    ("form", "make"),
+    [
+        ("timm", samples.random_timm_backbone),
+        ("timm", lambda folder: samples.random_timm_backbone(folder, "test_vit")),
+        ("onnx", samples.random_vision_backbone),
+    ],
+)
+def test_an_image_export_gives_the_models_probabilities(train, tmp_path, photos, form, make):
+    run = train(
+        samples.noisy(samples.pictures(), 0.5), backbone=make(tmp_path / "b"), methods="probe"
+    )
+    topwork.export(run.folder, format=form, out=tmp_path / "out")
+    names, chances = example_gives(tmp_path / "out", photos)
+    assert names == run.load().classes
+    np.testing.assert_allclose(chances, run.load().predict_proba(photos), atol=2e-3)
+
+
+def test_an_export_of_a_quantity_gives_it_in_its_own_units(train, tmp_path):
+    texts = samples.texts()["text"].to_pylist()
+    data = pa.table({"text": texts, "label": [1_000.5 + len(text) for text in texts]})
+    run = train(data, methods="probe", task="regression", bounds="0,2000")
+    with pytest.raises(topwork.InputError, match=r"within --bounds\. Use --format onnx"):
+        topwork.export(run.folder, format="sentence-transformers", out=tmp_path / "out")
+    topwork.export(run.folder, format="onnx", out=tmp_path / "out")
+    _, values = example_gives(tmp_path / "out", texts[:3])
+    np.testing.assert_allclose(values[:, 0], run.load().predict(texts[:3]), atol=0.01)
+
+
+def test_an_int8_export_is_smaller_and_agrees(text_run, tmp_path):
+    topwork.export(text_run.folder / "models/probe", format="onnx", precision="int8", out=tmp_path)
+    texts = samples.texts(5, seed=3)["text"].to_pylist()
+    names, chances = example_gives(tmp_path, texts)
+    assert [names[i] for i in chances.argmax(1)] == list(text_run.load("probe").predict(texts))
+    assert (tmp_path / "model.onnx").stat().st_size < 0.7 * text_run.results.scored[
+        "probe"
+    ].size_bytes
+
+
+@pytest.mark.parametrize(
+    ("method", "form", "message"),
+    [
+        ("svm", "sentence-transformers", "not a linear layer. Use --format onnx"),
+        ("probe", "timm", "Use --format sentence-transformers or onnx"),
+        ("linear", "onnx", "No format can express"),
+        ("probe", "onx", 'Did you mean "onnx"'),
+    ],
+)
+def test_a_format_that_will_not_do_names_one_that_will(text_run, tmp_path, method, form, message):
+    with pytest.raises(topwork.InputError, match=message):
+        topwork.export(text_run.folder / "models" / method, format=form, out=tmp_path / "out")
+
+
+def test_an_export_that_differs_from_its_model_is_not_written(train, tmp_path, monkeypatch):
+    run, exact = train(samples.texts(), methods="probe"), parts.as_one_layer
+    monkeypatch.setattr(
+        parts, "as_one_layer", lambda model: (1.1 * exact(model)[0], exact(model)[1])
+    )
+    with pytest.raises(topwork.InputError, match="nothing was written"):
+        topwork.export(run.folder, format="sentence-transformers", out=tmp_path / "exports/out")
+    assert not list((tmp_path / "exports").iterdir())
+
+
+def test_only_an_export_is_replaced_and_the_users_files_stay(train, tmp_path):
+    run, options = train(samples.texts(), methods="probe"), {"format": "sentence-transformers"}
+    with pytest.raises(topwork.InputError, match="no export"):
+        topwork.export(run.folder, out=run.folder, overwrite=True, **options)
+    topwork.export(run.folder, out=tmp_path / "out", **options)
+    (tmp_path / "out/notes.txt").write_text("mine")
+    with pytest.raises(topwork.InputError, match="add --overwrite"):
+        topwork.export(run.folder, out=tmp_path / "out", **options)
+    topwork.export(run.folder, out=tmp_path / "out", overwrite=True, **options)
+    assert (tmp_path / "out/notes.txt").read_text() == "mine"
