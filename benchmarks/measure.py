@@ -46,14 +46,14 @@ def peer(
 ) -> Measurement:
     """Emulated bf16 would cripple a peer, so without the instructions it runs tuned, in fp32."""
     launcher = [] if in_bf16 else ["-c", IN_FP32]
-    seconds, peak, output = _run([*launcher, script, *arguments], hide_bf16)
+    seconds, peak, output = run([*launcher, script, *arguments], hide_bf16)
     report = json.loads(output.splitlines()[-1])
     speed = report["train_rows_per_s"]
     return Measurement(report["peer"], seconds, peak, report["accuracy"], speed, speed)
 
 
 def topwork(arguments: Sequence[str | Path], out: Path, *, hide_bf16: bool = False) -> Measurement:
-    seconds, peak, _ = _run(["-m", "topwork", *arguments, "--out", out], hide_bf16)
+    seconds, peak, _ = run(["-m", "topwork", *arguments, "--out", out], hide_bf16)
     results = results_in(out)
     if failed := [each.error for each in results.failed.values() if not each.skipped]:
         raise SystemExit(f"Methods failed: {failed}")
@@ -69,7 +69,8 @@ def results_in(run: Path) -> Results:
     return Results.model_validate_json((run / "results.json").read_bytes())
 
 
-def _run(arguments: Sequence[str | Path], hide_bf16: bool) -> tuple[float, float, str]:
+def run(arguments: Sequence[str | Path], hide_bf16: bool = False) -> tuple[float, float, str]:
+    """Run Python with these arguments. Return its seconds, its peak GiB and its output."""
     command, environment = (
         [sys.executable, *arguments],
         os.environ | (HIDDEN_BF16 if hide_bf16 else {}),
