@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from topwork.finetune.errors import InputError, cited, listed, quoted, suggestion
 from topwork.finetune.recipe import DateOrder, Decimal
 
+T = TypeVar("T")
 Kind = Literal["text", "image", "number", "category", "date"]
 Modality = Literal["text", "image", "table"]
 """Columns of one modality are encoded together. Numbers, categories and dates are the table."""
@@ -78,8 +79,8 @@ class Examples:
     path: Path | None = None
     """The table's file, from beside which its image paths start."""
     separator: str | None = None
-    shown_elsewhere: Callable[[str, Callable[[pa.ChunkedArray], Any]], Any] = lambda *_: None
-    """For a piece of a source: the first thing that a function finds in the whole of a column."""
+    settled: Callable[[Callable[["Examples", str], Any], str], Any] | None = None
+    """For a piece of a source: what a function finds of a column in the first piece that shows."""
 
     @classmethod
     def of(
@@ -130,6 +131,11 @@ class Examples:
             return {}
         rows = np.flatnonzero(self.facts["fault"].is_valid())
         return dict(zip(rows.tolist(), self.facts["fault"].take(rows).to_pylist(), strict=True))
+
+    def shown(self, find: Callable[["Examples", str], T | None], column: str) -> T | None:
+        """How a column is written, which must not depend on where a piece begins and ends."""
+        found: T | None = self.settled(find, column) if self.settled else find(self, column)
+        return found
 
     def fact(self, name: str) -> np.ndarray:
         return np.asarray(self.facts[name].to_numpy())

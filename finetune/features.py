@@ -151,7 +151,7 @@ class Features:
         backbone, name = self._backbone(modality)[0], self.backbone_names[modality]
         if not backbone.can_drop_blocks:
             raise InputError(
-                f'distil drops blocks, and those of "{name}" differ. Use a transformer.'
+                f'The blocks of "{name}" are not all alike. Use a plain transformer for distil.'
             )
         if (kept := self._recipe.student_blocks or len(backbone.blocks) // 2) >= len(
             backbone.blocks
@@ -160,12 +160,15 @@ class Features:
             raise InputError(f'"{name}" has only {blocks}. Lower --student-blocks.')
         return kept
 
-    def with_unlabelled(self, split: Split) -> tuple[Apart, Rows]:
-        """The rows and then the unlabelled ones, as fine-tuning reads them; and the latter."""
-        encoders, preprocessor, inputs = self.pretrained(split, joined=True)
-        if self._unlabelled:
-            own = self._examples.table.select(self._unlabelled.column_names)
-            encoded = preprocessor.encode(pa.concat_tables([own, self._unlabelled]), self.hardware)
+    def with_unlabelled(self, split: Split, encoders: Encoders, most: float) -> tuple[Apart, Rows]:
+        """The rows and then the unlabelled ones, as these encoders read them; and the latter."""
+        _, preprocessor, inputs = self.pretrained(split, joined=True)
+        if more := self._unlabelled:
+            if len(more) > most:
+                notice(f"The time limit allows for only {most:,.0f} of the unlabelled rows.")
+                more = more.take(np.random.default_rng(0).permutation(len(more))[: round(most)])
+            own = self._examples.table.select(more.column_names)
+            encoded = preprocessor.encode(pa.concat_tables([own, more]), self.hardware)
             assert isinstance(encoded, Apart)
             adapted = {
                 modality: backbone.adapted(encoded.parts[modality], self.hardware)

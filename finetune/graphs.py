@@ -66,8 +66,8 @@ def quantise(path: Path) -> None:
     ]
     if not products:
         raise InputError(
-            "int8 speeds up matrix products, and this backbone is made of convolutions. "
-            "Leave out --precision."
+            "This backbone has no layers that int8 speeds up, as a convolutional one or GPT-2 has "
+            "not. Leave out --precision."
         )
     del graph.graph.value_info[:]  # The quantiser infers them again, and rejects a difference.
     with _quietly():

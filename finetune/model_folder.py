@@ -123,7 +123,9 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
 def checksums(folder: Path) -> dict[str, str]:
     """Of every file but the manifest. Line endings do not count: git may rewrite them."""
     sums = {}
-    for path in sorted([*folder.rglob("*.safetensors"), *folder.rglob("*.json")]):
+    for path in sorted(
+        p for p in folder.rglob("*") if p.suffix in (".safetensors", ".json", ".bin")
+    ):
         if path.suffix == ".json":
             digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n"))
         else:

@@ -82,7 +82,7 @@ METHODS = {
         distil.fit,
         distil.build,
         (*TUNING, "student_blocks"),
-        epoch_cost=2,
+        epoch_cost=3,
         is_on_request=True,
     ),
     "scratch": Method(

@@ -45,6 +45,11 @@ def as_text(value: object) -> str:
     return str(value)
 
 
+def as_json(values: Sequence[object]) -> pa.Array:
+    encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+    return pa.array([None if value is None else encode(value) for value in values], JSON)
+
+
 def values_of(column: pa.ChunkedArray) -> list[Any]:
     values: list[Any] = column.to_pylist()
     return [each and json.loads(each) for each in values] if column.type == JSON else values

@@ -52,7 +52,7 @@ def read(examples: Examples, name: str, notation: Notation) -> Parsed:
         )
     order = order_shown(column)
     if order is None and len(rows := _ambiguous(column)):
-        order = examples.shown_elsewhere(name, order_shown)
+        order = examples.shown(_order_of, name)
         order = order or order_of_table(examples.table) or notation.date_order
         if order is None:
             raise InputError(
@@ -67,6 +67,10 @@ def read(examples: Examples, name: str, notation: Notation) -> Parsed:
         seconds = np.where(is_count, (days - SPREADSHEET_EPOCH) * 86_400, seconds)
         is_unreadable &= ~is_count
     return Parsed(seconds, is_unreadable)
+
+
+def _order_of(examples: Examples, name: str) -> DateOrder | None:
+    return order_shown(examples.table[name])
 
 
 def parse(column: pa.ChunkedArray, order: DateOrder | None = None) -> Parsed:

@@ -1,6 +1,7 @@
 """CSV and TSV as people save them: any separator, a title above the header, stray quotes."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"
 """A separator that never occurs, so that the commas in a list of texts are just commas."""
 CHARACTERS_SAMPLED = 2**22
+MOST_LINES_REREAD = 2_000_000
 IN_QUOTES = '^".*"$'
 
 
@@ -85,18 +87,18 @@ def _grid(text: Text, layout: Layout, *, hold: bool) -> Grid:
         with text.opened() as lines:
             yield from _records(lines, separator, above, quotes=quotes, spaced=layout.is_spaced)
 
-    def grid(quotes: bool, *patterns: str) -> Grid:
+    def grid(quotes: bool, patterns: list[str]) -> Grid:
         header = Record._make(next(records(quotes)))
         return Grid(header, lambda: islice(records(quotes), 1, None), hold=hold, patterns=patterns)
 
     # In a plain TSV, two stray quotes can pass for one cell that swallows the rows between them.
-    proper = grid(True, *["\t"] * (layout.separator == "\t"))
+    proper = grid(True, ["\t"] if layout.separator == "\t" else [])
     is_doubtful = proper.faults or any(proper.matches.values())
     if not is_doubtful or next(records(False))[1] != layout.header.cells:
         return proper
-    plain = grid(False, IN_QUOTES)
-    is_sound = not plain.faults or (not hold and plain.faults < proper.faults)
-    return plain if is_sound and plain.matches[IN_QUOTES] <= max(1, plain.rows / 10) else proper
+    plain = grid(False, [IN_QUOTES])
+    is_sound = not plain.faults and plain.matches[IN_QUOTES] <= max(1, plain.rows / 10)
+    return plain if is_sound else proper
 
 
 def _records(
@@ -110,10 +112,11 @@ def _records(
 ) -> Iterator[tuple[int, list[str]]]:
     """Plain tuples, which are much quicker to make than records.
 
-    A record that cannot be parsed costs only its first line: an open quote would take many more.
+    Each line of a record that cannot be parsed is Broken, since none can be trusted to be a row.
+    A quote that is never closed costs only its own line.
     """
     unread, line = islice(lines, skip, None), skip + 1
-    again, taken = deque[str](), list[str]()
+    again, taken, reread = deque[str](), list[str](), 0
 
     def remembered() -> Iterator[str]:
         while again:
@@ -141,7 +144,12 @@ def _records(
             too_long = f"a cell is over the limit of {MOST_CELL_CHARACTERS:,} characters"
             reason = too_long if "limit" in str(error) else error
             fault = f"the record at line {line} cannot be read ({reason})"
-        yield line, Broken(taken[0].rstrip("\r\n")[:MOST_CELL_CHARACTERS], fault)
-        line += 1
-        again.extendleft(reversed(taken[1:]))
+        # It ran on to the end, or to a quote that opens a later cell.
+        opening = re.search(f'(^|{re.escape(separator)}) ?"', taken[-1])
+        is_open = bool(opening) or '"' not in "".join(taken[1:])
+        count = 1 if is_open and (reread := reread + len(taken)) < MOST_LINES_REREAD else len(taken)
+        for each in taken[:count]:
+            yield line, Broken(each.rstrip("\r\n")[:MOST_CELL_CHARACTERS], fault)
+            line += 1
+        again.extendleft(reversed(taken[count:]))
         taken.clear()

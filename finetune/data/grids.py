@@ -111,11 +111,13 @@ class Grid:
             more = f" and {count - LINES_NAMED:,} more" * (count > LINES_NAMED)
             places = f"{unit} {listed(self._first_empty)}{more}"
             notice(f"Skipped {counted(count, 'empty row')} of {name} ({places}).")
-        if has_total := self._ends_in_a_total():
-            notice(f"Skipped the total at the foot of {name} ({unit} {self._last.lines[-1]}).")
+        rows = self.rows
+        if self._ends_in_a_total():
+            rows -= 1
+            notice(f"Skipped the total at the foot of {name} ({unit} {self._last.line}).")
 
         def pieces() -> Iterator[Examples]:
-            left = self.rows - has_total
+            left = rows
             for table, lines, _, faults in self._bodies():
                 lines, left = lines[:left], left - len(lines)
                 places = [f"{unit} {line}" for line in lines]
@@ -123,13 +125,17 @@ class Grid:
                 reasons = pa.array(map(faults.get, lines), pa.string()) if faults else None
                 yield examples.with_facts(fault=reasons) if reasons else examples
 
-        return Stream(name, self.rows - has_total, pieces)
+        return Stream(name, rows, pieces)
 
     def _bodies(self) -> Iterable[Body]:
         return self._held or _bodies(self._header, self._records())
 
     def _survey(self, body: Body) -> None:
-        self._last, self.rows = body, self.rows + len(body.lines)
+        self.rows += len(body.lines)
+        if body.lines:
+            self._last = Record(
+                body.lines[-1], [column[-1].as_py() for column in body.table.columns]
+            )
         self.faults += len(body.faults)
         self.first_fault = self.first_fault or next(iter(body.faults.values()), None)
         self._empty_rows += len(body.empty_lines)
@@ -143,16 +149,13 @@ class Grid:
                 )
 
     def _ends_in_a_total(self) -> bool:
-        columns = self._last.table.columns
-        if self.rows < 3 or not any(TOTAL.fullmatch(c[-1].as_py().strip()) for c in columns):
+        if self.rows < 3 or not any(TOTAL.fullmatch(cell.strip()) for cell in self._last.cells):
             return False
-        sums = np.zeros(len(columns))
+        sums = last = np.zeros(len(self._last.cells))
         for body in self._bodies():
-            parsed = [
-                numbers.parse(c, numbers.decimal_shown(c) or "point") for c in body.table.columns
-            ]
-            sums += [np.nansum(each.values) for each in parsed]
-        last = np.array([each.values[-1] for each in parsed])
+            marks = ((c, numbers.decimal_shown(c) or "point") for c in body.table.columns)
+            values = np.array([numbers.parse(*each).values for each in marks])
+            sums, last = sums + np.nansum(values, axis=1), values[:, -1]
         return bool((np.isclose(last, sums - last, 1e-3, 0) & (last != 0)).any())
 
 
@@ -161,7 +164,7 @@ def _bodies(header: Record, records: Iterable[tuple[int, list[str]]]) -> Iterato
     width, rows, is_first = len(header.cells), _rows(header, records), True
     while True:
         chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-        body, size = Body(None, [], [], {}), 0
+        body, size = Body(pa.table({}), [], [], {}), 0
         while len(body.lines) < PIECE_ROWS and size < PIECE_BYTES:
             if not (some := list(islice(rows, ROWS_AT_ONCE))):
                 break

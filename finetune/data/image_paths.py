@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -42,9 +43,19 @@ def root_of(examples: Examples, name: str) -> Path | None:
     )
 
 
+class _RootBeside(NamedTuple):
+    """Each file of a stream has its own."""
+
+    table: Path | None
+
+    def __call__(self, examples: Examples, name: str) -> Path | None:
+        return root_of(examples, name) if examples.path == self.table else None
+
+
 def as_cells(examples: Examples, name: str) -> pa.Array:
     """Addresses are never fetched: like any path that leads nowhere, they cannot be read."""
-    root = root_of(examples, name) or (examples.path.parent if examples.path else Path())
+    home = examples.path.parent if examples.path else Path()
+    root = examples.shown(_RootBeside(examples.path), name) or home
     paths = tidy_column(examples.table[name])
     return mapped(lambda path: cell_of(root / _native(path) if path else None), paths, IMAGE)
 

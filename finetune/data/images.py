@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -119,10 +119,9 @@ def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T 
 
     run = max(1, min(64, len(cells) // CORES))
     zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
-    with ExitStack() as stack:
-        names = zipped.unique().to_pylist()
-        archives = {name: stack.enter_context(zipfile.ZipFile(os.fsdecode(name))) for name in names}
-        pool = stack.enter_context(ThreadPoolExecutor(CORES))
+    paths = {name: Path(os.fsdecode(name)) for name in zipped.unique().to_pylist()}
+    archives = {name: _opened(path, path.stat().st_mtime_ns) for name, path in paths.items()}
+    with ThreadPoolExecutor(CORES) as pool:
         return [each for done in pool.map(apply_to_run, range(0, len(cells), run)) for each in done]
 
 
@@ -149,6 +148,12 @@ def _as_seen(image: Image.Image) -> Image.Image:
         page = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(page, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=2)
+def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
+    """Its list of members takes as long to read as there are members, so it is not read again."""
+    return zipfile.ZipFile(archive)
 
 
 def _file_bytes(cell: Cell, archives: dict[bytes, zipfile.ZipFile]) -> bytes:

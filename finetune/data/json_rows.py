@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from topwork.finetune.data import in_memory
-from topwork.finetune.data.cells import JSON, column_of
+from topwork.finetune.data.cells import JSON, as_json, column_of
 from topwork.finetune.data.files import File, Text, check_width
 from topwork.finetune.data.streams import PIECE_BYTES, PIECE_ROWS, Stream
 from topwork.finetune.errors import InputError, quoted
@@ -48,18 +48,22 @@ def read(file: File) -> Stream:
 def _records(file: File, text: Text) -> Callable[[], Iterator[Record]]:
     """People give each form either ending, so the content decides."""
     with text.opened() as stream:
-        opening = stream.read(BLOCK).lstrip()[:1]
-    if not opening:
+        first = stream.read(BLOCK).lstrip().partition("\n")[0].strip()
+    if not first:
         raise InputError(f"{file.name} is empty. It needs at least one row.")
-    if opening == "[":
+    says_lines = file.path.suffix.lower() != ".json"
+    if first[0] == "[" and not (says_lines and first.endswith("]") and _has_a_row(text)):
         return lambda: _of_array(file, text)
-    first = list(islice(_by_line(text), LINES_TRIED))
-    is_open = first[0].fault and file.path.suffix.lower() == ".json"
-    if first[1:] and not is_open and any(not record.fault for record in first):
+    lines = list(islice(_by_line(text), 2))
+    if (lines[1:] and not lines[0].fault) or (says_lines and lines[0].fault and first != "{"):
         return lambda: _by_line(text)
     with text.opened() as stream:
         rows = _of_object(file, stream.read())
     return lambda: (Record(f"row {n}", _trimmed(row)) for n, row in enumerate(rows, start=1))
+
+
+def _has_a_row(text: Text) -> bool:
+    return any(not record.fault for record in islice(_by_line(text), LINES_TRIED))
 
 
 def _by_line(text: Text) -> Iterator[Record]:
@@ -69,6 +73,8 @@ def _by_line(text: Text) -> Iterator[Record]:
                 continue
             try:
                 cells = json.loads(line)
+                if "\\ud" in line.lower():  # Half of a pair of escapes is no character.
+                    json.dumps(cells, ensure_ascii=False).encode()
             except (ValueError, RecursionError):
                 cells = None
             place = f"line {number}"
@@ -140,7 +146,7 @@ def _streamed(file: File, records: Callable[[], Iterator[Record]]) -> Stream:
         for name in names:
             values = [record.cells.get(name) for record in run]
             column = column_of(values)
-            own = column.type if column.to_pylist() == values else JSON
+            own = column.type if repr(column.to_pylist()) == repr(values) else JSON
             types[name] = _shared_type(types.get(name, own), own)
 
     def pieces() -> Iterator[Examples]:
@@ -164,16 +170,16 @@ def _runs(records: Iterator[Record]) -> Iterator[list[Record]]:
 
 
 def _shared_type(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType:
-    if {ours, theirs} == {pa.int64(), pa.float64()}:
-        return pa.float64()
+    """One that changes no value: they may differ only where one has seen nothing but nulls."""
+    if pa.types.is_list(ours) and pa.types.is_list(theirs):
+        inner = _shared_type(ours.value_type, theirs.value_type)
+        return JSON if inner == JSON else pa.list_(inner)
     first, *others = {ours, theirs} - {pa.null()} or {pa.null()}
     return JSON if others else first
 
 
 def _as(kind: pa.DataType, values: list[Any]) -> pa.Array:
-    if kind == JSON:
-        values = [None if v is None else json.dumps(v, ensure_ascii=False) for v in values]
-    return pa.array(values, kind)
+    return as_json(values) if kind == JSON else pa.array(values, kind)
 
 
 def _from_columns(whole: dict[str, Any]) -> list[dict[str, object]]:

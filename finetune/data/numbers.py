@@ -1,6 +1,7 @@
 """Numbers as people write them: 1,234.5 or 1.234,5, with a currency sign, or as a percentage."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,11 +24,22 @@ def read(examples: Examples, name: str, notation: Notation) -> Parsed:
     column = examples.table[name]
     if not is_string(column):
         return parse(column, "point")
-    shown = decimal_shown(column)
-    if shown is None and (row := _first_ambiguous(column)) is not None:
-        shown = examples.shown_elsewhere(name, decimal_shown)
-        shown = shown or _decimal_by_context(examples, name, row, notation)
+    if _first_ambiguous(column) is None:
+        return parse(column, decimal_shown(column) or "point")
+    shown = examples.shown(_decimal_of, name) or examples.shown(_ByContext(notation), name)
     return parse(column, shown or "point")
+
+
+def _decimal_of(examples: Examples, name: str) -> Decimal | None:
+    return decimal_shown(examples.table[name])
+
+
+class _ByContext(NamedTuple):
+    notation: Notation
+
+    def __call__(self, examples: Examples, name: str) -> Decimal | None:
+        row = _first_ambiguous(examples.table[name])
+        return None if row is None else _decimal_by_context(examples, name, row, self.notation)
 
 
 def parse(column: pa.ChunkedArray, decimal: Decimal = "point") -> Parsed:

@@ -1,13 +1,14 @@
 """Several files of one table, which may be named after their parts of the split."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 import pyarrow as pa
 
 from topwork.finetune.data import dates, numbers
-from topwork.finetune.data.cells import tidy_column
+from topwork.finetune.data.cells import as_json, tidy_column, values_of
 from topwork.finetune.data.image_folders import PART_NAMES
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError, listed, quoted
@@ -21,7 +22,13 @@ def in_order(path: str) -> list[str | int]:
 
 def join(name: str, shards: Mapping[str, Examples]) -> Examples:
     """The keys are the files' paths within their folder."""
-    aligned = list(map(_conforming(name, list(shards.values())), shards.values()))
+    first = next(iter(shards.values()))
+    _check_notation(name, shards.values())
+    aligned = [_aligned(shard, first) for shard in shards.values()]
+    for heading in first.table.column_names:
+        kinds = {shard.table[heading].type for shard in aligned} - {pa.null()}
+        if len(kinds) > 1 and not any(map(pa.types.is_nested, kinds)):
+            aligned = [_as_text(shard, heading) for shard in aligned]
     parts = {path: _part(path) for path in shards}
     if len(set(parts.values())) > 1:
         if unnamed := [path for path, part in parts.items() if part is None]:
@@ -35,18 +42,40 @@ def join(name: str, shards: Mapping[str, Examples]) -> Examples:
     return replace(Examples.joined(aligned), name=name)
 
 
-def chained(name: str, shards: Sequence[Stream]) -> Stream:
-    conform = _conforming(name, [shard.head() for shard in shards])
+def chained(name: str, shards: Sequence[Stream], needed: Collection[str]) -> Stream:
+    """A column that a file lacks is empty there, unless it is `needed`. No value is changed."""
+    heads = [shard.head() for shard in shards]
+    _check_notation(name, [_only(head, needed) for head in heads])
+    types: dict[str, set[pa.DataType]] = {}
+    headings: dict[str, str] = {}
+    for head in heads:
+        for field in head.table.schema:
+            heading = headings.setdefault(folded(field.name), field.name)
+            types.setdefault(heading, set()).add(field.type)
+    for head, heading in product(heads, filter(None, map(headings.get, map(folded, needed)))):
+        head.require(heading)
+
+    def column(piece: Examples, heading: str) -> pa.ChunkedArray:
+        found, (kind, *others) = piece.find(heading), types[heading] - {pa.null()} or {pa.null()}
+        cells = piece.table[found] if found else pa.nulls(len(piece))
+        if others and not all(each in (pa.string(), pa.large_string()) for each in (kind, *others)):
+            return as_json(values_of(cells))
+        kind = pa.large_string() if others else kind
+        return pa.nulls(len(piece), kind) if cells.type == pa.null() else cells.cast(kind)
 
     def pieces() -> Iterator[Examples]:
-        return (conform(piece) for shard in shards for piece in shard.pieces())
+        for piece in (piece for shard in shards for piece in shard.pieces()):
+            yield replace(piece, table=pa.table({each: column(piece, each) for each in types}))
 
     files = tuple(file for shard in shards for file in shard.files)
     return Stream(name, sum(shard.rows for shard in shards), pieces, files)
 
 
-def _conforming(name: str, shards: Sequence[Examples]) -> Callable[[Examples], Examples]:
-    """What gives the rows of any of these the same columns, of the same types."""
+def _only(shard: Examples, headings: Collection[str]) -> Examples:
+    return replace(shard, table=shard.table.select(list(filter(None, map(shard.find, headings)))))
+
+
+def _check_notation(name: str, shards: Collection[Examples]) -> None:
     for notation in numbers.decimal_of_table, dates.order_of_table:
         if len(shown := {notation(shard.table) for shard in shards} - {None}) > 1:
             raise InputError(
@@ -55,22 +84,6 @@ def _conforming(name: str, shards: Sequence[Examples]) -> Callable[[Examples], E
             )
     if len({shard.separator for shard in shards} - {None}) > 1:
         raise InputError(f"The files in {name} have different separators. Save them alike.")
-    schemas, types = [_aligned(shard, shards[0]).table.schema for shard in shards], {}
-    for heading in schemas[0].names:
-        own = [pa.schema([schema.field(heading)]) for schema in schemas]
-        try:
-            types[heading] = pa.unify_schemas(own, promote_options="permissive").field(0).type
-        except pa.ArrowException:
-            types[heading] = None
-
-    def conform(shard: Examples) -> Examples:
-        table = _aligned(shard, shards[0]).table
-        columns = {
-            n: table[n].cast(kind) if kind else tidy_column(table[n]) for n, kind in types.items()
-        }
-        return replace(shard, table=pa.table(columns))
-
-    return conform
 
 
 def _part(path: str) -> str | None:
@@ -88,3 +101,9 @@ def _aligned(shard: Examples, first: Examples) -> Examples:
         )
     table = shard.table.select([shard.require(heading) for heading in headings])
     return replace(shard, table=table.rename_columns(headings))
+
+
+def _as_text(shard: Examples, heading: str) -> Examples:
+    place = shard.table.column_names.index(heading)
+    table = shard.table.set_column(place, heading, tidy_column(shard.table[heading]))
+    return replace(shard, table=table)

@@ -1,5 +1,6 @@
 """One `read` for every source of rows."""
 
+import errno
 import os
 import zipfile
 from collections import Counter
@@ -28,7 +29,7 @@ from topwork.finetune.data import (
 from topwork.finetune.data.cells import is_string, mask_of, tidy
 from topwork.finetune.data.files import MOST_CELL_CHARACTERS, File, check_width
 from topwork.finetune.data.streams import Stream
-from topwork.finetune.errors import InputError, first_line, listed, quoted, suggestion
+from topwork.finetune.errors import InputError, counted, first_line, listed, quoted, suggestion
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples
 
@@ -71,9 +72,9 @@ def _open(data: object, expected: Collection[str], *, is_streamed: bool) -> Stre
     file = File(path, str(path), expected, is_streamed=is_streamed)
     with _explaining_faults(file.name):
         if isinstance(data, Paths):
-            found = _read_several(file._replace(name=listed(data, 2)), data)
+            found = _read_matches(file._replace(name=listed(data, 2)), data)
         elif not path.exists() and (matches := glob(str(path), recursive=True)):  # noqa: PTH207
-            found = _read_several(file, matches)
+            found = _read_matches(file, sorted(matches, key=shards.in_order))
         else:
             found = _read_file(_existing(file))
 
@@ -101,6 +102,10 @@ def _explaining_faults(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError, pa.ArrowException, *archives.FAULTS) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise OSError(
+                f"There is no room to unpack {name}. Make some, or set TMPDIR."
+            ) from error
         raise InputError(
             f"{name} cannot be read ({first_line(error)}). Check the file and its permissions."
         ) from error
@@ -147,30 +152,45 @@ def _from(file: File, rows: Stream) -> Stream:
 def _read_folder(folder: File) -> Stream:
     if data_sets.is_saved_in(folder.path):
         return Stream.of(_checked(data_sets.read_saved(folder.path, folder.name, folder.sheet)))
-    return _read_files(folder, folder.name, *image_folders.walk(folder.path))
+    files, folders = image_folders.walk(folder.path)
+    return _read_files(folder, folder.name, files, folders, _shards_among(files))
 
 
-def _read_several(source: File, names: Sequence[str]) -> Stream:
-    """As a folder that held only these."""
+def _read_matches(source: File, names: Sequence[str]) -> Stream:
+    """As a folder that held only these. Every file that is named is read, in this order."""
     paths = [_existing(source._replace(path=Path(name))).path for name in names]
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
     files: dict[str, Path] = {}
     for path in paths:
         inside = image_folders.walk(path)[0].values() if path.is_dir() else [path]
         files |= {image_folders.shown(each.absolute().relative_to(root)): each for each in inside}
-    return _read_files(source, os.path.relpath(root), files, [])
+    given = set(paths)
+    named = [name for name, path in files.items() if path in given]
+    pictures = [name for name in named if name.lower().endswith(images.ENDINGS)]
+    tables = [name for name in named if not name.lower().endswith(images.ENDINGS)]
+    if tables and pictures:
+        raise InputError(
+            f"{source.name} has both images, such as {pictures[0]}, and other files, such as "
+            f"{tables[0]}. Name only one kind."
+        )
+    tables += _shards_among(files.keys() - set(named))
+    return _read_files(source, os.path.relpath(root), files, [], tables)
 
 
-def _read_files(source: File, home: str, files: dict[str, Path], folders: list[str]) -> Stream:
-    if not (tables := _shards_among(files)):
-        pictures = image_folders.read_folder(source.name, files, folders)
-        return Stream.of(pictures)
+def _read_files(
+    source: File, home: str, files: dict[str, Path], folders: list[str], tables: Sequence[str]
+) -> Stream:
+    if not tables:
+        return Stream.of(image_folders.read_folder(source.name, files, folders))
+    filled = [path for path in tables if files[path].stat().st_size] or tables
+    if empty := sorted(set(tables) - set(filled)):
+        notice(f"Skipped {counted(len(empty), 'empty file')} of {source.name} ({listed(empty)}).")
     read = {
         path: _read_file(source._replace(path=files[path], name=f"{home}/{path}"))
-        for path in sorted(tables, key=shards.in_order)
+        for path in filled
     }
     if source.is_streamed:
-        return shards.chained(source.name, list(read.values()))
+        return shards.chained(source.name, list(read.values()), source.expected)
     return Stream.of(shards.join(source.name, {path: each.whole() for path, each in read.items()}))
 
 
@@ -186,7 +206,7 @@ def _shards_among(paths: Collection[str]) -> list[str]:
             ending in TABLE_READERS and ending != ".txt" and not path.name.startswith(("_", "~$"))
         )
 
-    return [path for path in paths if is_table(PurePath(path.lower()))]
+    return sorted((path for path in paths if is_table(PurePath(path.lower()))), key=shards.in_order)
 
 
 def _checked(examples: Examples) -> Examples:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from topwork.finetune.examples import Examples
 
@@ -40,13 +39,11 @@ class Stream:
         return first.take(np.arange(min(len(first), 100)))
 
     def in_runs(self, most_rows: int) -> Iterator[Examples]:
-        """Each run can ask how the others write their numbers and dates."""
-
         @cache
-        def shown(name: str, show: Callable[[pa.ChunkedArray], Any]) -> Any:
-            return next(filter(None, (show(piece.table[name]) for piece in self.pieces())), None)
+        def settled(find: Callable[[Examples, str], Any], column: str) -> Any:
+            return next(filter(None, (find(piece, column) for piece in self.pieces())), None)
 
         for piece in self.pieces():
             for start in range(0, len(piece), most_rows):
                 table, facts = (each.slice(start, most_rows) for each in (piece.table, piece.facts))
-                yield replace(piece, table=table, facts=facts, shown_elsewhere=shown)
+                yield replace(piece, table=table, facts=facts, settled=settled)

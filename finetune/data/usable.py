@@ -75,9 +75,14 @@ def unlabelled_inputs(source: Examples, roles: Roles, held_out: Examples) -> pa.
     """Those that can be read. A copy of a held-out row would flatter the score."""
     selection = columns.select(source, roles)
     contents, is_broken = _contents(selection.table, roles)
+    grouped = _grouped(source, source, roles).with_facts(content=contents)
+    is_related = np.zeros(len(source), bool)
+    for bond in "content", "group", "path_group":
+        known = set(held_out.fact(bond)) - {""}
+        is_related |= [key in known for key in grouped.fact(bond)]
     faults = {
         "no readable input": is_broken | selection.is_blank,
-        "a copy among the held-out rows": mask_of(pc.is_in(contents, held_out.facts["content"])),
+        "a copy or a group among the held-out rows": is_related,
     }
     for fault, mask in faults.items():
         if len(rows := np.flatnonzero(mask)):

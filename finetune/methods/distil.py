@@ -1,6 +1,7 @@
 """A student with fewer blocks, which learns to give what full gives, and predicts faster."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -66,7 +67,7 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     encoders, head = copy.deepcopy((teacher.network.encoder, teacher.network.head))
     for modality, backbone in encoders.backbones.items():
         backbone.keep_blocks(features.student_blocks(modality))
-    inputs, unlabelled = features.with_unlabelled(split)
+    inputs, unlabelled = features.with_unlabelled(split, encoders, _rows_in_time(teacher, split))
     taught, hardware = np.concatenate([split.train, unlabelled]), features.hardware
 
     revealing = Network(teacher.network.encoder, Revealing(teacher.network.head))
@@ -108,6 +109,14 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     )
 
 
+def _rows_in_time(teacher: Fitted, split: Split) -> float:
+    """How many unlabelled rows a time limit leaves room for. Each costs two of the teacher's."""
+    if not (teacher.history and (last := teacher.history.epochs[-1]).number):
+        return math.inf
+    seconds_an_epoch = sum(epoch.seconds for epoch in teacher.history.epochs) / last.number
+    return max(0, len(split.train) * (deadline.left() / (2 * seconds_an_epoch) - 1))
+
+
 def _teacher(
     features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice
 ) -> Fitted:
@@ -117,6 +126,4 @@ def _teacher(
         if name in settled
     }
     with deadline.wrapping_up(TEACHERS_SHARE_OF_THE_TIME * deadline.left()):
-        return full.fit(
-            features, split, task, recipe.model_copy(update={"student_blocks": None}), own
-        )
+        return full.fit(features, split, task, recipe, own)

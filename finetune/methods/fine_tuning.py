@@ -42,9 +42,9 @@ def fine_tune(
     recipe: Recipe,
     settled: Choice,
     cached: Mapping[Modality, FrozenOutputs] = MappingProxyType({}),
-    haste: float = 1,
+    rate: float | None = None,
 ) -> Fitted:
-    """`haste` multiplies the backbones' learning rates, and leaves the head's."""
+    """`rate` replaces the backbones' own learning rate. The head keeps theirs."""
     start = probe.fit(features, split, task, recipe, settled, joined=True)
     inputs, backbones = features.pretrained(split, joined=True).inputs, encoders.backbones
     head = copy.deepcopy(start.network.head)
@@ -52,11 +52,11 @@ def fine_tune(
     network = Network(Encoders({**backbones, **resumed}), head)
     lesson = features.lesson(Apart({**inputs.parts, **cached}), split, task, settled)
     with prepared_to_train(encoders, inputs, features.hardware):
-        rates = {w: rate for each in backbones.values() for w, rate in each.rates().items()}
+        rates = {w: own for each in backbones.values() for w, own in each.rates().items()}
         highest = max(rates.values())
-        shares = {weight: rate / highest for weight, rate in rates.items()}
-        shares |= dict.fromkeys(head.parameters(), 1 / haste)
-        rate = haste * highest * (PAIR_RATE_SHARE if features.has_pairs else 1)
+        shares = {weight: own / highest for weight, own in rates.items()}
+        shares |= dict.fromkeys(head.parameters(), highest / (rate or highest))
+        rate = (rate or highest) * (PAIR_RATE_SHARE if features.has_pairs else 1)
         schedule = plan(rate, inputs, split, recipe)
         history, outputs = train(
             network, lesson, schedule, recipe, features.hardware, start.outputs, shares

@@ -21,4 +21,5 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     if "distil" not in recipe.methods:
         return train()
     # It is kept to be the teacher.
-    return features.once(("full", split.train.tobytes(), recipe, *settled.items()), train)
+    own = recipe.model_copy(update={"student_blocks": None})
+    return features.once(("full", split.train.tobytes(), own, *settled.items()), train)

@@ -15,8 +15,8 @@ from topwork.finetune.methods.fine_tuning import fine_tune
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 
-RATE_OVER_FULL = 8
-"""A step of an adapter moves the weights far less than a step of the weights themselves."""
+ADAPTER_RATE = 2.6e-3
+"""For the top block, in batches of 64. At half of it, BERT-base ended four points behind full."""
 SCALE = 2
 
 build = probe.build
@@ -27,7 +27,7 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     with ExitStack() as adapters:
         for backbone in encoders.backbones.values():
             adapters.enter_context(_adapted(backbone, recipe.lora_rank))
-        return fine_tune(encoders, features, split, task, recipe, settled, haste=RATE_OVER_FULL)
+        return fine_tune(encoders, features, split, task, recipe, settled, rate=ADAPTER_RATE)
 
 
 @contextmanager

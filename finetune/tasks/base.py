@@ -193,6 +193,11 @@ class Task(ABC):
         """How a shortcut's outputs differ from the exact ones, if it is by too much."""
 
     @property
+    def stated_rule(self) -> dict[str, object]:
+        """How an export's user gets from those to `predict`'s answer."""
+        return {"positive": self.positive_class, "threshold": self.rule.get("threshold")}
+
+    @property
     def has_linear_readout(self) -> bool:
         return True
 

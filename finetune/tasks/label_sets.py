@@ -56,6 +56,10 @@ class LabelSets(Labelling):
         chances = torch.tensor(self._least_logits).sigmoid().tolist()
         return {f"threshold:{name}": p for name, p in zip(self.names, chances, strict=True)}
 
+    @property
+    def stated_rule(self) -> dict[str, object]:
+        return {"thresholds": list(self.rule.values()), "may_be_empty": self.may_be_empty}
+
     @classmethod
     def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
         if len(columns) > 1:

@@ -175,6 +175,14 @@ class Regression(Task):
         return None
 
     @property
+    def stated_rule(self) -> dict[str, object]:
+        low, high = (np.broadcast_to(limit, self.width).tolist() for limit in self._limits)
+        return {
+            name: [each if np.isfinite(each) else None for each in limits]
+            for name, limits in (("lowest", low), ("highest", high))
+        }
+
+    @property
     def has_linear_readout(self) -> bool:
         return self.ACTIVATION is not None or (self.low is None and self.high is None)
 

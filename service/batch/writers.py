@@ -19,7 +19,7 @@ from topwork.finetune.data.cells import as_text, is_string, values_of
 from topwork.finetune.errors import InputError, listed
 
 ROWS_AT_ONCE = 2_048
-FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
+FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
 PLAIN_NUMBER = re.compile(r"\s*[+-]?[\d.,]+(e[+-]?\d+)?%?\s*", re.IGNORECASE)
 
 Write = Callable[[pa.Table], None]
@@ -49,8 +49,7 @@ def _json_lines(path: Path, schema: pa.Schema) -> Iterator[Write]:
         def write(table: pa.Table) -> None:
             for batch in table.select(names).to_batches(ROWS_AT_ONCE):
                 for row in zip(*map(values_of, batch.columns), strict=True):
-                    finite = (None if _is_not_finite(value) else value for value in row)
-                    file.write(encode(dict(zip(names, finite, strict=True))) + "\n")
+                    file.write(encode(dict(zip(names, map(_finite, row), strict=True))) + "\n")
 
         yield write
 
@@ -115,8 +114,18 @@ def _inert(value: object) -> str:
 
 def _without_bytes(schema: pa.Schema) -> list[str]:
     """Text formats cannot hold images."""
-    return [field.name for field in schema if "binary" not in str(field.type)]
+    return [field.name for field in schema if not _holds_bytes(field.type)]
 
 
-def _is_not_finite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def _holds_bytes(kind: pa.DataType) -> bool:
+    inner = (kind.field(place).type for place in range(kind.num_fields))
+    return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, inner))
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    if isinstance(value, dict):
+        return {name: _finite(each) for name, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -79,7 +79,7 @@ class Timetable:
         return seconds, len(later) - len(pretrained)
 
     def _embedding(self, method: Method) -> float:
-        is_owed = method.family in PRETRAINED and self._reads_joined(method) not in self._embedded
+        is_owed = method.family != "untrained" and self._reads_joined(method) not in self._embedded
         return is_owed * self._pace * (self._train + self._validation)
 
     def _reads_joined(self, method: Method) -> bool:

@@ -18,7 +18,7 @@ from topwork.finetune.hub import read_settings
 from topwork.finetune.model import Model
 from topwork.service.export import for_onnx, for_sentence_transformers, for_timm, parts
 
-DESCRIPTION = "topwork.json"
+DESCRIPTION, DRAFT = "topwork.json", ".partial"
 ROWS_CHECKED = 16
 TOLERANCE, INT8_TOLERANCE = 0.01, 0.35
 """Of the difference, as a share of how far the outputs vary."""
@@ -45,7 +45,7 @@ def export(model: Model, name: str, out: Path, *, int8: bool, overwrite: bool) -
     """Return how far the export's outputs were from the model's, as a share of their spread."""
     form = _format_for(model, name, int8)
     _check_folder(out, overwrite)
-    draft = out.absolute().with_name(f".{out.absolute().name}.partial")
+    draft = out / DRAFT if out.exists() else out.with_name(f".{out.name}{DRAFT}")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
@@ -82,7 +82,7 @@ def _format_for(model: Model, name: str, int8: bool) -> Format:
 
 
 def _check_folder(out: Path, overwrite: bool) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(path.name != DRAFT for path in out.iterdir())):
         if not (out / DESCRIPTION).is_file():
             raise InputError(f"--out {out} holds something that is no export. Give a new folder.")
         if not overwrite:
@@ -94,12 +94,13 @@ def _move_in(draft: Path, out: Path) -> None:
     if not out.exists():
         draft.rename(out)
         return
-    for name in read_settings(out / DESCRIPTION).get("files", ()):
-        if name in {path.relative_to(out).as_posix() for path in out.rglob("*")}:
-            (out / name).unlink()
+    old, new = (set(read_settings(each / DESCRIPTION).get("files", ())) for each in (out, draft))
     for path in sorted(draft.rglob("*.*")):
         (target := out / path.relative_to(draft)).parent.mkdir(exist_ok=True)
         path.replace(target)
+    for path in list(out.rglob("*.*")):
+        if path.relative_to(out).as_posix() in old - new:
+            path.unlink()
 
 
 def _describe(model: Model, name: str, folder: Path, reading: dict[str, object]) -> None:
@@ -108,8 +109,7 @@ def _describe(model: Model, name: str, folder: Path, reading: dict[str, object])
         "task": task.kind,
         "outputs": task.names,
         "activation": task.ACTIVATION,
-        "positive": task.positive_class,
-        "thresholds": task.rule,
+        **task.stated_rule,
         **reading,
         "files": sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*")),
     }
@@ -135,6 +135,6 @@ def _checked(model: Model, form: Format, folder: Path, tolerance: float) -> floa
     if not (gap := float((found - expected).norm() / spread)) <= tolerance:
         raise InputError(
             f"The export's outputs differ from the model's by {gap:.0%} of their spread, over the "
-            f"limit of {tolerance:.0%}, so nothing was written. Try --format onnx, in fp32."
+            f"limit of {tolerance:.0%}, so nothing was written."
         )
     return gap

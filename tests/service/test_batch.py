@@ -16,7 +16,7 @@ import pytest
 
 import topwork
 from tests import samples
-from topwork.finetune.data import grids, json_rows, parquet
+from topwork.finetune.data import grids, json_rows, parquet, sources
 from topwork.finetune.events import Progress, collecting_notices, listening
 from topwork.finetune.pipeline import Pipeline
 from topwork.service.batch import job, shards
@@ -98,6 +98,30 @@ def test_a_damaged_line_costs_only_its_own_row(model, tmp_path, name, damaged, r
     assert reason in faulty["error"]
     assert faulty["prediction"] is None
     assert [row["id"] for row in rows if not row["error"]] == NEW["id"].to_pylist()
+
+
+def test_no_line_of_a_damaged_record_is_taken_for_a_row(model, tmp_path):
+    good = ['"bank, loan",a', *["rose,b"] * 9]
+    damaged = ['"one\nline, two\nsaid "hi" ok",c', *['"bad" x,d'] * 3]
+    (tmp_path / "new.csv").write_text("\n".join(["text,id", *good, *damaged, *good]))
+    rows = topwork.predict(model, tmp_path / "new.csv", quiet=True).to_pylist()
+    assert [row["text"] for row in rows if not row["error"]] == ["bank, loan", *["rose"] * 9] * 2
+    assert len(rows) == 26
+
+
+def test_files_are_read_as_named_and_may_differ_in_other_columns(model, tmp_path):
+    files = {"b.jsonl": '{"text": "rose", "n": 1}', "_a.txt": "text\nbank\n", "c.csv": ""}
+    files["d.jsonl"] = (
+        '[1]\n{"text": "half \\ud83d"}\n{"text": "map", "n": " 1", "m": {"binary": 1}}'
+    )
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    paths = sources.Paths(str(tmp_path / name) for name in files)
+    topwork.predict(model, paths, out=tmp_path / "out.jsonl", quiet=True)
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").open()]
+    assert [row["text"] for row in rows] == ["rose", "bank", None, None, "map"]
+    assert [row["n"] for row in rows] == [1, None, None, None, " 1"]
+    assert rows[-1]["m"] == {"binary": 1}
 
 
 def test_json_values_of_mixed_types_are_written_as_they_were(model, tmp_path):
@@ -202,7 +226,8 @@ def write_and_die(self, path, answers):
         os.kill(os.getpid(), signal.SIGKILL)
     write(self, path, answers)
 shards.Shards.write = write_and_die
-topwork.predict(topwork.load(sys.argv[1], device="cpu", precision="fp32"), sys.argv[2], out=sys.argv[3])
+model = topwork.load(sys.argv[1], device="cpu", precision="fp32")
+topwork.predict(model, sys.argv[2], out=sys.argv[3])
 """
 
 

@@ -22,7 +22,8 @@ runpy.run_path(sys.argv[0])
 def example_gives(folder, arguments):
     command = [sys.executable, "-c", WITHOUT_TOPWORK, folder / "example.py", *arguments]
     rows = list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
-    return list(rows[0]), np.array([list(row.values()) for row in rows])
+    outputs = np.array([list(row["outputs"].values()) for row in rows])
+    return list(rows[0]["outputs"]), outputs, [row["prediction"] for row in rows]
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def photos(tmp_path):
 @pytest.mark.parametrize(("form", "method"), [("sentence-transformers", "full"), ("onnx", "svm")])
 def test_a_text_export_gives_the_models_probabilities(text_run, tmp_path, form, method):
     topwork.export(text_run.folder / "models" / method, format=form, out=tmp_path / "out")
-    names, chances = example_gives(tmp_path / "out", TEXTS)
+    names, chances, _ = example_gives(tmp_path / "out", TEXTS)
     assert names == text_run.load().classes
     np.testing.assert_allclose(chances, text_run.load(method).predict_proba(TEXTS), atol=1e-3)
 
@@ -60,7 +61,7 @@ def test_an_image_export_gives_the_models_probabilities(train, tmp_path, photos,
         samples.noisy(samples.pictures(), 0.5), backbone=make(tmp_path / "b"), methods="probe"
     )
     topwork.export(run.folder, format=form, out=tmp_path / "out")
-    names, chances = example_gives(tmp_path / "out", photos)
+    names, chances, _ = example_gives(tmp_path / "out", photos)
     assert names == run.load().classes
     np.testing.assert_allclose(chances, run.load().predict_proba(photos), atol=2e-3)
 
@@ -72,14 +73,36 @@ def test_an_export_of_a_quantity_gives_it_in_its_own_units(train, tmp_path):
     with pytest.raises(topwork.InputError, match=r"within --bounds\. Use --format onnx"):
         topwork.export(run.folder, format="sentence-transformers", out=tmp_path / "out")
     topwork.export(run.folder, format="onnx", out=tmp_path / "out")
-    _, values = example_gives(tmp_path / "out", texts[:3])
+    _, values, _ = example_gives(tmp_path / "out", texts[:3])
     np.testing.assert_allclose(values[:, 0], run.load().predict(texts[:3]), atol=0.01)
+
+
+@pytest.mark.parametrize("target", ["threshold", "sets", "never negative"])
+def test_the_example_decides_as_the_model_does(train, tmp_path, target):
+    table = samples.noisy(samples.texts(60), 0.5)
+    texts, labels = table["text"].to_pylist(), table["label"].to_pylist()
+    labels, options = {
+        "threshold": ([str(label == "money") for label in labels], {"min_recall": 0.95}),
+        "sets": (
+            [[label, *["long"] * (len(t) > 70)] for label, t in zip(labels, texts, strict=True)],
+            {},
+        ),
+        "never negative": ([max(0, len(text) - 50.5) for text in texts], {"task": "regression"}),
+    }[target]
+    run = train(pa.table({"text": texts, "label": labels}), methods="probe", **options)
+    topwork.export(run.folder, format="sentence-transformers", out=tmp_path / "out")
+    said, expected = example_gives(tmp_path / "out", texts)[2], run.load().predict(texts)
+    if target == "never negative":
+        assert min(expected) == 0
+        np.testing.assert_allclose(np.ravel(said), expected, atol=0.01)
+    else:
+        assert said == list(expected)
 
 
 def test_an_int8_export_is_smaller_and_agrees(text_run, tmp_path):
     topwork.export(text_run.folder / "models/probe", format="onnx", precision="int8", out=tmp_path)
     texts = samples.texts(5, seed=3)["text"].to_pylist()
-    names, chances = example_gives(tmp_path, texts)
+    names, chances, _ = example_gives(tmp_path, texts)
     assert [names[i] for i in chances.argmax(1)] == list(text_run.load("probe").predict(texts))
     assert (tmp_path / "model.onnx").stat().st_size < 0.7 * text_run.results.scored[
         "probe"

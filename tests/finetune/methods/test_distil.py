@@ -33,7 +33,7 @@ def test_the_saved_student_has_fewer_blocks_and_learns(train, tmp_path, data, ma
 def test_full_is_trained_once_and_the_verdict_is_not_about_the_student(train, monkeypatch):
     calls = []
     monkeypatch.setattr(full, "fine_tune", lambda *a: calls.append(1) or fine_tuning.fine_tune(*a))
-    results = train(TEXTS, methods="probe,full,distil", epochs=1).results
+    results = train(TEXTS, methods="probe,full,distil", epochs=1, student_blocks=2).results
     assert len(calls) == 1
     assert results.differences["fine-tuning"].method == "full"
 
@@ -53,7 +53,7 @@ def test_unlabelled_rows_are_learnt_from_unless_they_are_held_out(train, monkeyp
 def test_what_cannot_be_distilled_is_refused_before_training(train, tmp_path):
     with pytest.raises(topwork.InputError, match="Lower --student-blocks"):
         train(TEXTS, methods="distil", student_blocks=3)
-    with pytest.raises(topwork.InputError, match="Use a transformer"):
+    with pytest.raises(topwork.InputError, match="Use a plain transformer"):
         train(PICTURES, methods="distil", backbone=samples.random_timm_backbone(tmp_path / "b"))
     with pytest.raises(topwork.InputError, match="for distil alone"):
         train(TEXTS, unlabelled=TEXTS)
