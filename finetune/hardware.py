@@ -1,5 +1,6 @@
 """Where a job computes, and in which precision."""
 
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self, get_args
@@ -10,6 +11,11 @@ from topwork.finetune.errors import InputError, listed
 from topwork.finetune.recipe import Device, ScoringPrecision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# oneDNN keeps a bf16 kernel for each shape, and batches of text have many. The default of 1,024
+# cost BERT-base 1.2 GiB, and was no faster. It reads these when it is first used.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import topwork
 from tests import samples
 from topwork.service import methods
 
-METHODS = [name for name, method in methods.METHODS.items() if not method.needs_table]
+METHODS = [n for n, m in methods.METHODS.items() if not (m.needs_table or m.is_on_request)]
 
 pytestmark = [
     pytest.mark.gpu,
@@ -43,7 +43,7 @@ def trained(request, tmp_path_factory):
 def test_every_method_learns_on_the_gpu_without_being_asked_to_use_it(trained):
     results = trained[0].results
     assert results.device == "cuda"
-    assert list(results.scored) == list(METHODS), results.methods
+    assert list(results.scored) == METHODS, results.methods
     for name in set(METHODS) - {"constant"}:
         assert results.scored[name].test["accuracy"].value > 0.75, name
     assert results.scored["full"].precision == results.precision

@@ -73,7 +73,10 @@ def test_every_format_gives_each_row_once_and_in_order(model, tmp_path, name):
 
 def test_a_pattern_is_the_same_quoted_or_not(text_run, tmp_path):
     in_parts(NEW, tmp_path / "in")
-    files = {"quoted": [tmp_path / "in/part-1*.csv"], "shell": (tmp_path / "in").glob("part-1*")}
+    files = {
+        "quoted": [tmp_path / "in/part-1*.csv"],
+        "shell": [tmp_path / f"in/part-{n}.csv" for n in (1, 10, 11)],
+    }
     for name, data in files.items():
         arguments = [text_run.folder / "models/linear", *data, "--out", tmp_path / f"{name}.csv"]
         assert main(["predict", *map(str, arguments)]) == 0

@@ -57,3 +57,15 @@ def test_what_cannot_be_distilled_is_refused_before_training(train, tmp_path):
         train(PICTURES, methods="distil", backbone=samples.random_timm_backbone(tmp_path / "b"))
     with pytest.raises(topwork.InputError, match="for distil alone"):
         train(TEXTS, unlabelled=TEXTS)
+
+
+@pytest.mark.parametrize("target", ["quantity", "sets"])
+def test_the_methods_on_request_learn_other_targets(train, target):
+    labels = TEXTS["label"].to_pylist()
+    cells = [len(each) * 1.5 if target == "quantity" else [each, "any"] for each in labels]
+    data = pa.table({"text": TEXTS["text"], "label": cells})
+    task = {"quantity": "regression", "sets": "multilabel"}[target]
+    run = train(data, methods="constant,lora,distil,scratch", task=task, epochs=8, student_blocks=2)
+    floor, *scores = (each.test[run.results.metric].value for each in run.results.scored.values())
+    assert len(scores) == 3
+    assert min(scores) > floor + 0.1

@@ -39,6 +39,7 @@ def test_frozen_weights_and_batch_norm_statistics_do_not_move(train, backbone, d
 def test_a_vision_transformers_lower_blocks_take_shorter_steps(train, tmp_path):
     backbone = samples.random_vision_backbone(tmp_path / "backbone")
     options = {"epochs": 1, "batch_size": 100, "learning_rate": 0.03, "weight_decay": 0}
+    options["validation_share"] = 0.2
     run = train(samples.pictures(8), backbone=backbone, methods="full", **options)
     before = load_file(tmp_path / "backbone/model.safetensors")
     after = load_file(run.folder / "models/full/image-backbone/model.safetensors")
