@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,9 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from topwork.finetune import backbones, hub
-from topwork.finetune.backbones import text, vision
-from topwork.finetune.backbones.base import Backbone
+from topwork.finetune import backbones
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.cache import Cache
 from topwork.finetune.encoding import pixels
@@ -23,7 +20,7 @@ from topwork.finetune.encoding.inputs import Inputs, Preprocessor, Vectors, move
 from topwork.finetune.encoding.lines import Tokens
 from topwork.finetune.encoding.rows import Apart, RowPreprocessor, Stacked, balanced
 from topwork.finetune.encoding.tables import TablePreprocessor
-from topwork.finetune.encoding.tokenizers import BackboneTokenizer, TiktokenTokenizer, Tokenizer
+from topwork.finetune.encoding.tokenizers import TiktokenTokenizer, Tokenizer
 from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
@@ -32,6 +29,7 @@ from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Encoders
 from topwork.finetune.recipe import Recipe
+from topwork.finetune.shelf import Shelf
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
@@ -67,28 +65,21 @@ class Features:
         hardware: Hardware,
         unlabelled: pa.Table | None = None,
     ) -> None:
-        self._unlabelled = unlabelled
         self.hardware, self.cache = hardware, Cache()
+        self.shelf = Shelf(recipe, roles, examples.table, hardware.device, self.cache)
         self.has_pairs = len(roles.modalities.get("text", [])) == 2
-        self._examples, self._columns, self._recipe = examples, roles.modalities, recipe
+        self._examples, self._columns, self._unlabelled = examples, roles.modalities, unlabelled
         self._frozen: dict[tuple[Hashable, ...], FrozenOutputs | None] = {}
 
     def under(self, recipe: Recipe, hardware: Hardware | None = None) -> Self:
         """The same rows with other options. The work that these do not touch is still shared."""
         other = copy.copy(self)
-        other._recipe, other.hardware = recipe, hardware or self.hardware
+        other.shelf, other.hardware = replace(self.shelf, recipe=recipe), hardware or self.hardware
         return other
-
-    @property
-    def backbone_names(self) -> dict[Modality, str]:
-        return backbones.names_for(self._columns, self._recipe)
-
-    def revision(self, modality: Modality) -> str | None:
-        return hub.revision_of(self._folder(modality, weights=True))
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """For work that depends on the backbones and on how they read the rows."""
-        return self.cache.once((key, self._reading, self.hardware), compute)
+        return self.cache.once((key, self.shelf.reading, self.hardware), compute)
 
     def lesson(self, inputs: Inputs, split: Split, task: Task, settled: Choice) -> Lesson:
         truth = self.cache.once("truth", lambda: task.truth(self._examples))
@@ -110,7 +101,7 @@ class Features:
             for modality in self._columns
         }
         preprocessors, inputs = _unzipped(parts)
-        encoders = Encoders({name: self._backbone(name)[0] for name in self.backbone_names})
+        encoders = Encoders({name: self.shelf.backbone(name) for name in self.shelf.names})
         return Pretrained(encoders, RowPreprocessor(preprocessors, self._columns), Apart(inputs))
 
     def embeddings(self, split: Split, *, joined: bool = False) -> Vectors:
@@ -126,7 +117,7 @@ class Features:
     def frozen_outputs(self) -> dict[Modality, FrozenOutputs]:
         """What the blocks below top's make of every row, for the backbones that can resume."""
         caches = {}
-        for modality in self.backbone_names:
+        for modality in self.shelf.names:
             self._embedded(modality, joined=True)
             if (key := self._frozen_key(modality)) not in self._frozen:
                 self._embed(modality, joined=True, record=True)
@@ -138,27 +129,6 @@ class Features:
         """They are the largest caches, so they are freed before the largest training."""
         for key in [key for key in self._frozen if only in (None, key[0])]:
             del self._frozen[key]
-
-    def top_blocks(self, modality: Modality) -> int:
-        """How many of a backbone's blocks top trains."""
-        blocks, name = len(self._backbone(modality)[0].blocks), self.backbone_names[modality]
-        if (trained := self._recipe.top_blocks or max(1, blocks // 3)) > blocks:
-            raise InputError(f'"{name}" has only {counted(blocks, "block")}. Lower --top-blocks.')
-        return trained
-
-    def student_blocks(self, modality: Modality) -> int:
-        """How many of a backbone's blocks distil keeps."""
-        backbone, name = self._backbone(modality)[0], self.backbone_names[modality]
-        if not backbone.can_drop_blocks:
-            raise InputError(
-                f'The blocks of "{name}" are not all alike. Use a plain transformer for distil.'
-            )
-        if (kept := self._recipe.student_blocks or len(backbone.blocks) // 2) >= len(
-            backbone.blocks
-        ):
-            blocks = counted(len(backbone.blocks), "block")
-            raise InputError(f'"{name}" has only {blocks}. Lower --student-blocks.')
-        return kept
 
     def with_unlabelled(self, split: Split, encoders: Encoders, most: float) -> tuple[Apart, Rows]:
         """The rows and then the unlabelled ones, as these encoders read them; and the latter."""
@@ -208,7 +178,7 @@ class Features:
         return self.cache.once(("bags", split.train.tobytes()), weigh)
 
     def _read(self, modality: Modality, joined: bool) -> Encoded:
-        backbone, preprocessor = self._backbone(modality)
+        backbone, preprocessor = self.shelf.backbone(modality), self.shelf.preprocessor(modality)
         is_tuned = self._is_as_tuned(modality, joined)
         if isinstance(preprocessor, TextPreprocessor):
             preprocessor = replace(preprocessor, joins_pairs=joined and self.has_pairs)
@@ -216,7 +186,7 @@ class Features:
         def encode() -> Encoded:
             inputs = preprocessor.encode(self._cells(modality), self.hardware)
             self._report_truncation(inputs, preprocessor)
-            with backbones.explaining_faults(self.backbone_names[modality], modality):
+            with backbones.explaining_faults(self.shelf.names[modality], modality):
                 backbone(moved(inputs.batch(np.arange(1)), self.hardware.device))
                 inputs = backbone.adapted(inputs, self.hardware) if is_tuned else inputs
             return Encoded(preprocessor, inputs)
@@ -226,18 +196,18 @@ class Features:
     def _embedded(self, modality: Modality, joined: bool) -> Tensor:
         self._read(modality, joined)
         is_tuned = self._is_as_tuned(modality, joined)
-        record = is_tuned and "top" in self._recipe.methods
+        record = is_tuned and "top" in self.shelf.recipe.methods
         return self.once(
             ("embeddings", modality, is_tuned), lambda: self._embed(modality, joined, record)
         )
 
     def _embed(self, modality: Modality, joined: bool, record: bool) -> Tensor:
         """The same pass can record the frozen blocks' output."""
-        backbone, inputs = self._backbone(modality)[0], self._read(modality, joined).inputs
+        backbone, inputs = self.shelf.backbone(modality), self._read(modality, joined).inputs
         cache, rows = None, np.arange(len(self._examples))
         if record:
             self.forget_frozen_outputs(modality)
-            frozen = len(backbone.blocks) - self.top_blocks(modality)
+            frozen = len(backbone.blocks) - self.shelf.top_blocks(modality)
             cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
         with cache.recording() if cache else nullcontext():
             embeddings = outputs_of(backbone, inputs, rows, self.hardware, "embedding")
@@ -246,51 +216,16 @@ class Features:
         return embeddings
 
     def _frozen_key(self, modality: Modality) -> tuple[Hashable, ...]:
-        return modality, self.top_blocks(modality), self._reading, self.hardware
-
-    @property
-    def _reading(self) -> Hashable:
-        recipe = self._recipe
-        return *self.backbone_names.values(), recipe.max_tokens, recipe.windows, recipe.image_size
+        return modality, self.shelf.top_blocks(modality), self.shelf.reading, self.hardware
 
     def _is_as_tuned(self, modality: Modality, joined: bool) -> bool:
         """Whether these are the inputs of top and full. Only pairs have others."""
         return joined or modality != "text" or not self.has_pairs
 
     def _baseline_tokenizer(self) -> Tokenizer:
-        if name := self._recipe.tokenizer:
+        if name := self.shelf.recipe.tokenizer:
             return self.cache.loaded("tiktoken", lambda: TiktokenTokenizer.named(name))
-        return self._backbone_tokenizer()
-
-    def _backbone_tokenizer(self) -> BackboneTokenizer:
-        name, folder = self.backbone_names["text"], self._folder("text", weights=False)
-        return self.cache.loaded(
-            ("tokenizer", name), lambda: BackboneTokenizer.of_backbone(folder, name)
-        )
-
-    def _folder(self, modality: Modality, *, weights: bool) -> Path:
-        name = self.backbone_names[modality]
-        return self.cache.loaded((name, weights), lambda: hub.fetch(name, weights=weights))
-
-    def _backbone(self, modality: Modality) -> tuple[Backbone, Preprocessor]:
-        key = "backbone", modality, self._reading
-        return self.cache.loaded(key, lambda: self._load_backbone(modality))
-
-    def _load_backbone(self, modality: Modality) -> tuple[Backbone, Preprocessor]:
-        name, recipe = self.backbone_names[modality], self._recipe
-        loaded: tuple[Backbone, Preprocessor]
-        with backbones.explaining_faults(name, modality):
-            if modality == "text":
-                tokenizer, folder = self._backbone_tokenizer(), self._folder("text", weights=True)
-                loaded = text.load_pretrained(
-                    folder, name, tokenizer, recipe.max_tokens, recipe.windows
-                )
-            else:
-                folder = self._folder("image", weights=True)
-                side = pixels.typical_side(self._cells("image"))
-                loaded = vision.load_pretrained(folder, name, side, recipe.image_size)
-        loaded[0].requires_grad_(False).to(self.hardware.device)
-        return loaded
+        return self.shelf.tokenizer()
 
     def _report_truncation(self, inputs: Inputs, reader: Preprocessor) -> None:
         if not isinstance(reader, TextPreprocessor):

@@ -66,7 +66,7 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     assert teacher.network.encoder
     encoders, head = copy.deepcopy((teacher.network.encoder, teacher.network.head))
     for modality, backbone in encoders.backbones.items():
-        backbone.keep_blocks(features.student_blocks(modality))
+        backbone.keep_blocks(features.shelf.student_blocks(modality))
     inputs, unlabelled = features.with_unlabelled(split, encoders, _rows_in_time(teacher, split))
     taught, hardware = np.concatenate([split.train, unlabelled]), features.hardware
 

@@ -16,7 +16,7 @@ build = probe.build
 def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
     encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders)
     for modality, backbone in encoders.backbones.items():
-        for block in backbone.blocks[-features.top_blocks(modality) :]:
+        for block in backbone.blocks[-features.shelf.top_blocks(modality) :]:
             block.requires_grad_()
     # The frozen blocks give the same output every epoch, so they run once where they can.
     return fine_tune(encoders, features, split, task, recipe, settled, features.frozen_outputs())

@@ -54,7 +54,7 @@ def by_backbone(name: str, head: Examples, inputs: Sequence[str], hardware: Hard
     sample = Examples.of(head.name, made_up.cells(modality, list(roles.inputs), 2))
     features = Features(sample, roles, Recipe(backbone=name), replace(hardware, precision="fp32"))
     encoders, preprocessor, _ = features.pretrained(Split(*[np.arange(2)] * 3))
-    files = model_folder.checksums(hub.fetch(features.backbone_names[modality], weights=True))
+    files = model_folder.checksums(hub.fetch(features.shelf.names[modality], weights=True))
     return _work(roles, preprocessor, encoders, hardware, repr((name, files, len(roles.inputs))))
 
 

@@ -52,7 +52,8 @@ class Job:
     def __init__(self, work: Work, stream: Stream, keep: Sequence[str]) -> None:
         self._work, self._stream, head = work, stream, stream.head()
         self._kept = list(dict.fromkeys(map(head.require, keep))) or _own_columns(head)
-        work.pipeline.select(head)  # A missing column is named before any work.
+        # A missing column is named before any work.
+        work.pipeline.select(next(stream.in_runs(max(1, len(head))), head))
         nothing = work.answer(Outputs(torch.zeros(0, work.pipeline.width), {}))
         self._no_rows = self._joined(head.table[:0], nothing)
         work.pipeline.check(stream)

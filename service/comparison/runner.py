@@ -84,10 +84,10 @@ class Comparison:
                 features = self.features.under(sweeps.applied(self.recipe, options))
                 if not deadline.is_set():
                     features.pretrained(self.split, joined=bool(families - {"baseline", "frozen"}))
-                for modality in features.backbone_names:
-                    features.top_blocks(modality)
+                for modality in features.shelf.names:
+                    features.shelf.top_blocks(modality)
                     if "distilled" in families:
-                        features.student_blocks(modality)
+                        features.shelf.student_blocks(modality)
 
     def run(self, out: Path, round_name: str = "") -> dict[str, Scored | Failed]:
         methods: dict[str, Scored | Failed] = {}

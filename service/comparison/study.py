@@ -97,7 +97,7 @@ class Study:
                 self.data = data.with_share(setup.train_share, self.recipe.seed)
             recipe = setup.applied(self.recipe)
             self._comparison = Comparison(self.data, recipe, hardware, setup.seconds_a_row)
-            self._backbones = list(self._comparison.features.backbone_names.values())
+            self._backbones = list(self._comparison.features.shelf.names.values())
             self._comparison.load_what_is_needed()
         except deadline.OutOfTime:
             raise self._too_short() from None
@@ -157,8 +157,8 @@ class Study:
     def _origins(self) -> dict[str, Origin]:
         features = self._comparison.features
         return {
-            modality: Origin(name=name, revision=features.revision(modality))
-            for modality, name in features.backbone_names.items()
+            modality: Origin(name=name, revision=features.shelf.revision(modality))
+            for modality, name in features.shelf.names.items()
             if self._planner.needs_weights
         }
 

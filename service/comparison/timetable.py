@@ -16,6 +16,8 @@ SHARE_BEFORE_A_REFIT = 0.55
 LEAST_BASELINE_SHARE = 0.2
 SECONDS_TO_SAVE, LEAST_SECONDS_TO_SCORE = 1.0, 3.0
 CAUTION = 1.1
+SECONDS_THAT_SHOW_THE_PACE = 3
+"""The first measure is of a moment, in which the machine may have been slow."""
 LEAST_EPOCHS, USUAL_EPOCHS = 0.25, 2
 
 Limits = AbstractContextManager[None]
@@ -47,6 +49,8 @@ class Timetable:
         if method.family in PRETRAINED:
             self._embedded.add(self._reads_joined(method))
             self._scoring = CAUTION * scoring_seconds
+            if scoring_seconds > SECONDS_THAT_SHOW_THE_PACE:
+                self._pace = min(self._pace, self._scoring / self._test)
 
     def allowance(self, method: Method, later: Mapping[str, Method]) -> Limits:
         """On a method's fitting. Raise OutOfTime if it is not worth starting."""

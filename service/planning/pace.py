@@ -50,7 +50,7 @@ class Stopwatch:
         usual = np.argsort(abs(sizes - sizes.mean()))[: max(1, len(sizes) // 4)]
         rows = np.resize(usual, count)
         passing = min(
-            _timed(lambda: outputs_of(encoders, inputs, rows, hardware)) for _ in range(2)
+            _timed(lambda: outputs_of(encoders, inputs, rows, hardware)) for _ in range(3)
         )
         encoding = _timed(lambda: preprocessor.encode(self._sample.table, hardware))
         pixels = preprocessor.parts.get("image")

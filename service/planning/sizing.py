@@ -72,11 +72,14 @@ class Sizer:
     def _sized(self) -> tuple[Choice, float]:
         options: Choice = {}
         pace = usual = self._stopwatch.backbones(self._recipe)
+        tuned = (
+            not self._data.has_few_rows
+        )  # Few rows gain more from the backbone than from tuning.
         for step in self._larger(usual):
-            if not self._fits(step.cost * pace.seconds, tuned=True):
+            if not self._fits(step.cost * pace.seconds, tuned=tuned):
                 break
             tried = self._tried(options | step.options)
-            if not (tried and self._fits(tried.seconds, tuned=True)):
+            if not (tried and self._fits(tried.seconds, tuned=tuned)):
                 break
             options, pace = options | step.options, tried
         for less in () if options else self._smaller(usual):
