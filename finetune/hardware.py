@@ -12,11 +12,6 @@ from topwork.finetune.recipe import Device, ScoringPrecision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-# oneDNN keeps a bf16 kernel for each shape, and batches of text have many. The default of 1,024
-# cost BERT-base 1.2 GiB, and was no faster. It reads these when it is first used.
-os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -56,6 +51,16 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[object]:
         half = HALF_TYPES.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None)
+
+
+def keep_fewer_kernels() -> None:
+    """Call it before training. oneDNN reads these when it is first used.
+
+    It keeps a bf16 kernel for each shape of batch. Its usual 1,024 cost BERT-base 1.2 GiB, and
+    speed up only the prediction of single rows.
+    """
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def _fastest(device: str) -> str:

@@ -10,7 +10,7 @@ from topwork.finetune import deadline, model_folder
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.errors import InputError, NothingTrained
 from topwork.finetune.events import emit, notice
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.hardware import Hardware, keep_fewer_kernels
 from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
 from topwork.service.batch.writers import write_table
@@ -87,6 +87,7 @@ class Study:
     def prepare(self, against: Path | None, saved: Setup | None) -> None:
         """All that can fail through the user's fault, before any training."""
         data, hardware = self.data, self.hardware
+        keep_fewer_kernels()
         try:
             if against:
                 self._rival = Rival.of(against, self._given_test, data.roles, data.task, hardware)

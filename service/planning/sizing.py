@@ -72,9 +72,7 @@ class Sizer:
     def _sized(self) -> tuple[Choice, float]:
         options: Choice = {}
         pace = usual = self._stopwatch.backbones(self._recipe)
-        tuned = (
-            not self._data.has_few_rows
-        )  # Few rows gain more from the backbone than from tuning.
+        tuned = not self._data.has_few_rows  # Few rows gain less from tuning than from size.
         for step in self._larger(usual):
             if not self._fits(step.cost * pace.seconds, tuned=tuned):
                 break
