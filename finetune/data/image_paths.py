@@ -2,8 +2,8 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -43,7 +43,8 @@ def root_of(examples: Examples, name: str) -> Path | None:
     )
 
 
-class _RootBeside(NamedTuple):
+@dataclass(frozen=True)
+class _RootBeside:
     """Each file of a stream has its own."""
 
     table: Path | None

@@ -1,7 +1,7 @@
 """Numbers as people write them: 1,234.5 or 1.234,5, with a currency sign, or as a percentage."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +34,8 @@ def _decimal_of(examples: Examples, name: str) -> Decimal | None:
     return decimal_shown(examples.table[name])
 
 
-class _ByContext(NamedTuple):
+@dataclass(frozen=True)
+class _ByContext:
     notation: Notation
 
     def __call__(self, examples: Examples, name: str) -> Decimal | None:

@@ -33,7 +33,7 @@ class Case:
 
     @property
     def validation_score(self) -> float:
-        return self.scored[self.best.method].validation[self.best.task.metric]
+        return self.scored[self.best.method].held_out[self.best.task.metric]
 
     @cached_property
     def training_score(self) -> float:

@@ -59,7 +59,8 @@ def _runs(blocks: Sequence[Block]) -> list[tuple[str, list[Block]]]:
 
 def _with_flags(sentence: str) -> Markup:
     """A flag is set as code, and is never broken after its dashes."""
-    return Markup(re.sub(r"(?<= )--[a-z][a-z0-9-]+", r"<code>\g<0></code>", escape(sentence)))
+    escaped = str(escape(sentence))  # As Markup, it would escape the tags that are put in.
+    return Markup(re.sub(r"(?<= )--[a-z][a-z0-9-]+", r"<code>\g<0></code>", escaped))
 
 
 def _bars(table: Table) -> list[list[float] | None]:

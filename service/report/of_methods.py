@@ -41,7 +41,7 @@ def scoreboard(results: Results) -> Iterator[Block]:
             score_axis(metric).title,
             "95% interval",
             "Validation",
-            *["Five folds"] * results.few_rows,
+            *["5 folds"] * results.few_rows,
             "Training",
             "Rows a second",
             "Size",

@@ -79,8 +79,9 @@ def show_results(results: Results, folder: Path) -> None:
     for ranking in results.setup.rankings.values():
         _show_ranking(ranking, results.metric)
     table = Table("Method", "Kind", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.collapse_padding = results.few_rows  # Its extra column must fit in 80.
     metric = results.metric
-    folded = ["Five folds"] * results.few_rows
+    folded = ["5 folds"] * results.few_rows
     for heading in (
         "Validation",
         *folded,

@@ -13,7 +13,8 @@ import topwork
 from tests import samples
 from topwork.service.cli import main
 from topwork.service.comparison import pairing
-from topwork.service.report import of_classes, of_run
+from topwork.service.report import markup, of_classes, of_run
+from topwork.service.report.document import Answer, Document
 
 ODD = ["<script>alert(1)</script> | *a* $x^2$", "退款 [b](c) &amp;", "مرحبا `d` \\"]
 ODD_TEXT = '<img src="x"> **bold** $1$'
@@ -183,3 +184,8 @@ def test_the_calibration_error_is_the_mean_gap_over_equal_bins():
     happened = np.random.default_rng(0).random(30_000) < stated - 0.1
     points, error = of_classes.reliability(stated, happened)
     assert (len(points), error) == (15, pytest.approx(0.1, abs=0.01))
+
+
+def test_a_flag_is_set_as_code_and_users_tags_are_not():
+    page = markup.as_html(Document("", "", [Answer("", "", ["Try <b> with --repeats 5."])]))
+    assert "Try &lt;b&gt; with <code>--repeats</code> 5." in page
