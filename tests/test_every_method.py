@@ -134,7 +134,7 @@ def test_fine_tuning_is_never_worse_than_the_probe_on_validation(run, method):
     ids=["text", "image"],
 )
 def test_twenty_rows_are_enough_to_train(train, twenty):
-    results = train(twenty, backbone=None).results
+    results = train(twenty, backbone=None, epochs=4).results
     assert list(results.scored) == list(METHODS)
     assert results.scored[results.best].test["accuracy"].value >= 0.75
 

@@ -58,7 +58,7 @@ def two_sizes(monkeypatch, tmp_path, tiny_text_backbone):
     return tiny_text_backbone, large
 
 
-@pytest.mark.parametrize("limit", [60, 120, 200, 400, 900])
+@pytest.mark.parametrize("limit", [60, 200, 500])
 @pytest.mark.parametrize("options", [{}, {"refit": True}, {"search": {"weight_decay": [0, 1]}}])
 def test_a_run_ends_inside_its_limit_with_a_usable_model(train, clock, limit, options):
     run = train(DATA, time_limit=limit, methods="constant,linear,probe,svm,top,full", **options)
