@@ -10,11 +10,13 @@ from topwork.finetune.data.streams import Stream
 from topwork.finetune.data.summary import IMAGES_SAMPLED, ROWS_SAMPLED, Summary
 from topwork.finetune.errors import counted
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples, Roles
+from topwork.finetune.examples import Examples, Roles, Rows
 from topwork.finetune.pipeline import Selected
 
 ROWS_NAMED = 8
 FEWEST_ROWS_TO_COMPARE = 30
+MOST_DRAWS = 16
+"""Each sample that is kept pins megabytes of the heap, so not every shard gives one."""
 UNSURE = "suggestion"
 """The column that holds the prediction of a row that is left for a person."""
 
@@ -44,7 +46,7 @@ class Labelled:
 class Tally:
     def __init__(self, stream: Stream, roles: Roles, summary: Summary | None) -> None:
         self._stream, self._roles, self._summary = stream, roles, summary
-        self._unreadable = self._unsure = self._resumed = 0
+        self._unreadable = self._unsure = self._resumed = self._done = self._undrawn = 0
         self._first_unreadable: list[Examples] = []
         self._sample: list[pa.Table] = []
         self._rng = np.random.default_rng(0)
@@ -57,10 +59,18 @@ class Tally:
         self._resumed += len(answers) * is_old
         if UNSURE in answers.column_names:
             self._unsure += len(answers) - answers[UNSURE].null_count
+        self._undrawn += len(answers)
+        self._done += len(answers)
+        if self._summary and (
+            self._undrawn >= self._stream.rows / MOST_DRAWS or self._done == self._stream.rows
+        ):
+            self._draw(selected.table, np.flatnonzero(~is_unreadable))
+
+    def _draw(self, table: pa.Table, readable: Rows) -> None:
+        """These rows stand for all since the last draw."""
         wanted = IMAGES_SAMPLED if "image" in self._roles.modalities else ROWS_SAMPLED
-        is_drawn = self._rng.random(len(answers)) < wanted / self._stream.rows
-        if self._summary and len(rows := np.flatnonzero(is_drawn & ~is_unreadable)):
-            self._sample.append(selected.table.take(rows))
+        count, self._undrawn = round(wanted * self._undrawn / self._stream.rows), 0
+        self._sample.append(table.take(self._rng.permutation(readable)[:count]))
 
     def summed_up(self, seconds: float) -> Labelled:
         if self._unreadable:

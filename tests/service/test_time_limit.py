@@ -105,7 +105,7 @@ def test_images_shrink_to_fit(train, clock, tmp_path):
 
 
 def test_rows_are_dropped_only_when_nothing_else_fits(train, clock):
-    results = train(DATA, time_limit=70, methods="probe").results
+    results = train(DATA, time_limit=78, methods="probe").results
     assert 180 <= results.rows.train < 360
     assert results.rows.train + results.rows.left_out == 360
     assert any("of the training rows" in notice for notice in results.notices)
