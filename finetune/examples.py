@@ -51,6 +51,10 @@ class Roles:
     """The other columns, each with the reason."""
 
     @property
+    def has_pairs(self) -> bool:
+        return len(self.modalities.get("text", [])) == 2
+
+    @property
     def modalities(self) -> dict[Modality, list[str]]:
         """The input columns of each modality that has any."""
         found: dict[Modality, list[str]] = {}

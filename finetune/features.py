@@ -67,7 +67,7 @@ class Features:
     ) -> None:
         self.hardware, self.cache = hardware, Cache()
         self.shelf = Shelf(recipe, roles, examples.table, hardware.device, self.cache)
-        self.has_pairs = len(roles.modalities.get("text", [])) == 2
+        self.has_pairs = roles.has_pairs
         self._examples, self._columns, self._unlabelled = examples, roles.modalities, unlabelled
         self._frozen: dict[tuple[Hashable, ...], FrozenOutputs | None] = {}
 

@@ -51,7 +51,6 @@ class Sizer:
         """For each backbone option: the small and the large model, or else the user's others."""
         self._data, self._recipe, self._models = data, recipe, models
         self._runners_up = runners_up
-        self._has_pairs = len(data.roles.modalities.get("text", [])) == 2
         self._stopwatch = Stopwatch(data, recipe, hardware)
         methods = runnable(recipe.methods, data.roles).values()
         self._pretrained = [method for method in methods if method.family != "baseline"]
@@ -128,7 +127,7 @@ class Sizer:
         rows = test * (len(frozen) - 1)
         if trained and (tuned or not frozen):
             rows += test + round(trained[0].epoch_cost * train)
-            rows += (train + validation) * bool(frozen and self._has_pairs)
+            rows += (train + validation) * bool(frozen and self._data.roles.has_pairs)
         return self._needed(seconds, 1) + seconds * rows <= self._available()
 
     def _needed(self, seconds: float, share: float) -> float:
