@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import runpy
 import statistics
 import tempfile
-import time
 import timeit
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,6 +25,7 @@ TEXT = [
     ("distil", "int8", "onnx-int8", 2.5),
 ]
 BASELINE_GOAL, ONE_ROW_GOAL, IMAGE_GOAL = 20_000, 3, 2
+ROUNDS = 5
 
 
 def main() -> None:
@@ -47,31 +50,32 @@ def main() -> None:
 
 def _texts(arguments: argparse.Namespace) -> None:
     texts = sources.read(arguments.texts).table["text"].to_pylist()
-    peers, delays = {}, []
+    script = runpy.run_path(arguments.peers / "embed_text.py")
+    peers = {"bf16": script["sentence_transformer"]("bfloat16", arguments.device, 64)}
+    if arguments.device == "cpu":
+        peers["onnx-int8"] = script["onnx_int8"](64)
     for method, precision, engine, goal in TEXT[: 1 if arguments.device == "cuda" else None]:
-        if engine not in peers:
-            script = [arguments.peers / "embed_text.py", arguments.texts]
-            _, _, said = measure.run([*script, "--engine", engine, "--device", arguments.device])
-            peers[engine] = json.loads(said.splitlines()[-1])
-        folder, theirs = arguments.run / "models" / method, peers[engine]["predict_rows_per_s"]
+        folder = arguments.run / "models" / method
         model = topwork.load(folder, device=arguments.device, precision=precision)
         accuracy = topwork.evaluate(model, arguments.texts, quiet=True).scores["accuracy"].value
-        ours = len(texts) / _best_of_three(model, texts)
-        delays.append(1000 * statistics.median(_seconds(model, [text]) for text in texts[:200]))
+        ours, theirs = _in_turn(
+            partial(topwork.predict, model, texts, quiet=True), partial(peers[engine], texts)
+        )
+        delay, their_delay = _in_turn(
+            *(partial(_one_by_one, each, texts[:100]) for each in (model.predict, peers["bf16"]))
+        )
         whole, _ = _whole_process(arguments, folder, arguments.texts, "--precision", precision)
         print(
-            f"{method}, {model.hardware.precision}: {ours:,.0f} rows/s against {theirs:,.0f} by "
-            f"{engine}, {ours / theirs:.2f} times (the goal is {goal}); {accuracy:.2%}; "
-            f"one row in {delays[-1]:.2f} ms; the whole process in {whole:.1f} s",
+            f"{method}, {model.hardware.precision}: {len(texts) / ours:,.0f} rows/s against "
+            f"{len(texts) / theirs:,.0f} by {engine}, {theirs / ours:.2f} times (the goal is "
+            f"{goal}); {accuracy:.2%}; one row in {10 * delay:.2f} ms against "
+            f"{10 * their_delay:.2f}, {their_delay / delay:.2f} times (the goal is "
+            f"{ONE_ROW_GOAL}); the whole process in {whole:.1f} s",
             flush=True,
         )
     exact = topwork.load(arguments.run / "models/full", device=arguments.device, precision="fp32")
     accuracy = topwork.evaluate(exact, arguments.texts, quiet=True).scores["accuracy"].value
-    theirs = peers["bf16"]["one_row_ms"]
-    print(
-        f"full, fp32: {accuracy:.2%}. One row through full is {theirs / min(delays[:2]):.2f} times "
-        f"as fast as the {theirs} ms of bf16 (the goal is {ONE_ROW_GOAL})"
-    )
+    print(f"full, fp32: {accuracy:.2%}")
 
 
 def _baselines(arguments: argparse.Namespace) -> None:
@@ -89,20 +93,21 @@ def _images(arguments: argparse.Namespace) -> None:
     for path in sorted((data / "train").glob("*/*")):
         if int("".join(filter(str.isdigit, path.stem))) > 12:
             path.unlink()
-    script = [
-        arguments.peers / "timm_images.py",
-        data,
-        "--epochs",
-        "1",
-        "--device",
-        arguments.device,
-    ]
-    theirs = json.loads(measure.run(script)[2].splitlines()[-1])["predict_rows_per_s"]
+    script = [arguments.peers / "timm_images.py", data, "--epochs=1", "--device", arguments.device]
     run = arguments.scratch / "images"
     options = ["--method", "probe", "--backbone", "resnet18.a1_in1k", "--image-size", "224"]
     measure.topwork(["fit", data / "train", *options], run)
     model, paths = topwork.load(run, device=arguments.device), sorted((data / "test").glob("*/*"))
-    ours = len(paths) / _best_of_three(model, paths)
+    model.predict(paths)  # The peer is warm from its training.
+    rounds = [
+        (
+            len(paths)
+            / timeit.timeit(partial(topwork.predict, model, paths, quiet=True), number=1),
+            json.loads(measure.run(script)[2].splitlines()[-1])["predict_rows_per_s"],
+        )
+        for _ in range(3)
+    ]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     whole, _ = _whole_process(arguments, run, data / "test")
     print(
         f"ResNet-18, {model.hardware.precision}: {ours:,.0f} images/s against {theirs:,.0f}, "
@@ -130,15 +135,15 @@ def _whole_process(
     return measure.run(["-m", "topwork", "predict", model, data, *out, *options])[:2]
 
 
-def _best_of_three(model: topwork.Model, rows: list) -> float:
-    """As the text peer times itself."""
-    return min(timeit.repeat(lambda: topwork.predict(model, rows, quiet=True), number=1, repeat=3))
+def _in_turn(*contestants: Callable[[], object]) -> list[float]:
+    """Each one's median seconds. Taking turns shares out a machine's slow spells."""
+    rounds = [[timeit.timeit(each, number=1) for each in contestants] for _ in range(1 + ROUNDS)]
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 
-def _seconds(model: topwork.Model, rows: list) -> float:
-    started = time.perf_counter()
-    model.predict(rows)
-    return time.perf_counter() - started
+def _one_by_one(predict: Callable[[list[str]], object], texts: list[str]) -> None:
+    for text in texts:
+        predict([text])
 
 
 if __name__ == "__main__":

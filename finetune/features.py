@@ -13,6 +13,7 @@ from torch import Tensor
 
 from topwork.finetune import backbones
 from topwork.finetune.backbones.frozen import FrozenOutputs
+from topwork.finetune.backbones.prepacked import prepacked
 from topwork.finetune.cache import Cache
 from topwork.finetune.encoding import pixels
 from topwork.finetune.encoding.bags import BagPreprocessor, count_terms, dense
@@ -209,7 +210,8 @@ class Features:
             self.forget_frozen_outputs(modality)
             frozen = len(backbone.blocks) - self.shelf.top_blocks(modality)
             cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
-        with cache.recording() if cache else nullcontext():
+        backbone = prepacked(backbone, inputs.batch(rows[:1]), self.hardware)
+        with cache.recording(backbone) if cache else nullcontext():
             embeddings = outputs_of(backbone, inputs, rows, self.hardware, "embedding")
         if record:
             self._frozen[self._frozen_key(modality)] = cache

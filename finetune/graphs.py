@@ -3,10 +3,10 @@
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +92,14 @@ class Session:
         self._session: Any = onnxruntime.InferenceSession(
             path, options, ["CPUExecutionProvider"], disabled_optimizers=SLOWER_FUSIONS
         )
+
+    @classmethod
+    def if_whole(cls, path: Path) -> Self | None:
+        from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidProtobuf, NoSuchFile
+
+        with suppress(Fail, InvalidProtobuf, NoSuchFile):
+            return cls(path)
+        return None
 
     def __call__(self, arguments: Mapping[str, Tensor]) -> Tensor:
         feed = {name: value.contiguous().numpy() for name, value in arguments.items()}

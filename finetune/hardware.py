@@ -48,6 +48,10 @@ class Hardware:
     def is_half(self) -> bool:
         return self.precision in HALF_TYPES
 
+    @property
+    def is_native_cpu_bf16(self) -> bool:
+        return self.device.type == "cpu" and self.precision == _fastest("cpu") == "bf16"
+
     def autocast(self) -> AbstractContextManager[object]:
         half = HALF_TYPES.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None)

@@ -42,7 +42,6 @@ class Int8Pipeline(Pipeline):
     def of(cls, plain: Pipeline, digest: str, disagreement: Disagreement) -> Pipeline:
         """A model with no backbone has nothing to quantise."""
         exact = replace(plain, hardware=replace(plain.hardware, precision="fp32"))
-        assert isinstance(plain.network, Network)
         if not (encoders := plain.network.encoder):
             return exact
         parts = {
@@ -105,8 +104,8 @@ def _session(
     libraries = [version(name) for name in ("topwork", "torch", "transformers", "onnxruntime")]
     key = repr([digest, modality, libraries, graphs.overflows()])
     kept = hub.assets("int8", f"{hashlib.sha256(key.encode()).hexdigest()}.onnx")
-    if digest and kept.is_file():
-        return graphs.Session(kept)
+    if digest and (session := graphs.Session.if_whole(kept)):
+        return session
     assert isinstance(plain.preprocessor, RowPreprocessor)
     cells = made_up.cells(modality, plain.roles.modalities[modality], 2)
     batch = plain.preprocessor.parts[modality].encode(cells, plain.hardware).batch(np.arange(2))

@@ -1,13 +1,14 @@
 """From rows to a network's outputs, in three steps that a batch job can overlap."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from topwork.finetune.backbones.prepacked import prepacked
 from topwork.finetune.data import columns
 from topwork.finetune.data.cells import mask_of
 from topwork.finetune.data.streams import Stream
@@ -15,6 +16,7 @@ from topwork.finetune.encoding.inputs import Inputs, Preprocessor, UnreadableRow
 from topwork.finetune.errors import Diverged
 from topwork.finetune.examples import Examples, Roles, Rows
 from topwork.finetune.hardware import Hardware
+from topwork.finetune.network import Network
 from topwork.finetune.training.inference import outputs_of
 
 
@@ -52,9 +54,10 @@ class Outputs(NamedTuple):
 class Pipeline:
     roles: Roles
     preprocessor: Preprocessor
-    network: nn.Module
+    network: Network
     hardware: Hardware
     width: int
+    _twin: list[Network] = field(default_factory=list, init=False)
 
     def check(self, stream: Stream) -> None:
         """Refuse to run on these rows, if its shortcuts would change the answers."""
@@ -83,8 +86,16 @@ class Pipeline:
     def _outputs(self, inputs: Inputs, stage: str | None) -> Tensor:
         rows, hardware = np.arange(len(inputs.sizes)), self.hardware
         try:
-            return outputs_of(self.network, inputs, rows, hardware, stage, side_by_side=True)
+            return outputs_of(self._quickest(inputs), inputs, rows, hardware, stage)
         except Diverged:
             if not hardware.is_half:
                 raise
             return outputs_of(self.network, inputs, rows, replace(hardware, precision="fp32"))
+
+    def _quickest(self, inputs: Inputs) -> Network:
+        if not (encoders := self.network.encoder):
+            return self.network
+        if not self._twin:
+            twin = prepacked(encoders, inputs.batch(np.arange(1)), self.hardware)
+            self._twin.append(Network(twin, self.network.head))
+        return self._twin[0]

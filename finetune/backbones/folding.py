@@ -1,4 +1,4 @@
-"""Fold each BatchNorm into the convolution before it, while both go on learning.
+"""Fold each BatchNorm into the convolution before it, for good or while both go on learning.
 
 With frozen statistics, BatchNorm only scales and shifts each channel. Doing that to the small
 kernel, and not to the large output, gives the same gradients for less work.
@@ -21,9 +21,10 @@ def folded_batch_norms(network: nn.Module, trial: Batch) -> Iterator[None]:
     pairs, expected = _pairs(network, trial)
     with ExitStack() as folds:
         for convolution, norm in pairs:
+            if not convolution.weight.requires_grad:
+                continue
             convolution.forward = partial(_convolve, convolution, norm)  # type: ignore[method-assign]
-            # timm's BatchNorm layers may hold the activation that follows them.
-            norm.forward = getattr(norm, "act", nn.Identity()).forward  # type: ignore[method-assign]
+            _bypass(norm)
             for module in convolution, norm:
                 folds.callback(vars(module).pop, "forward", None)
         with torch.no_grad():
@@ -33,15 +34,27 @@ def folded_batch_norms(network: nn.Module, trial: Batch) -> Iterator[None]:
 
 
 @torch.no_grad()
+def fold_for_good(network: nn.Module, trial: Batch) -> bool:
+    """Return whether the network still gives what it gave."""
+    if not any(isinstance(module, nn.BatchNorm2d) for module in network.modules()):
+        return True
+    pairs, expected = _pairs(network, trial)
+    for convolution, norm in pairs:
+        convolution.weight, convolution.bias = map(nn.Parameter, _folded(convolution, norm))
+        _bypass(norm)
+    return agree(network(trial), expected)
+
+
+@torch.no_grad()
 def _pairs(
     network: nn.Module, trial: Batch
 ) -> tuple[list[tuple[nn.Conv2d, nn.BatchNorm2d]], Tensor]:
-    """The trained convolutions that feed a BatchNorm directly, and the network's output."""
+    """The convolutions that feed a BatchNorm directly, and the network's output."""
     makers: dict[Tensor, nn.Conv2d] = {}
     pairs = []
 
     def watch(module: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
-        if type(module) is nn.Conv2d and module.weight.requires_grad:
+        if type(module) is nn.Conv2d:
             makers[output] = module
         elif isinstance(module, nn.BatchNorm2d) and module.affine and args[0] in makers:
             pairs.append((makers[args[0]], module))
@@ -52,9 +65,18 @@ def _pairs(
         return pairs, network(trial)
 
 
+def _bypass(norm: nn.BatchNorm2d) -> None:
+    """timm's BatchNorm layers may hold the activation that follows them."""
+    norm.forward = getattr(norm, "act", nn.Identity()).forward  # type: ignore[method-assign]
+
+
 def _convolve(convolution: nn.Conv2d, norm: nn.BatchNorm2d, pixels: Tensor) -> Tensor:
+    return convolution._conv_forward(pixels, *_folded(convolution, norm))
+
+
+def _folded(convolution: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    """The weight and the bias."""
     mean, variance = norm.get_buffer("running_mean"), norm.get_buffer("running_var")
     scale = norm.weight * (variance + norm.eps).rsqrt()
     offset = -mean if convolution.bias is None else convolution.bias - mean
-    weight = convolution.weight * scale[:, None, None, None]
-    return convolution._conv_forward(pixels, weight, offset * scale + norm.bias)
+    return convolution.weight * scale[:, None, None, None], offset * scale + norm.bias

@@ -1,5 +1,6 @@
 """Run a backbone's frozen blocks once, and train its top blocks on what they gave."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,16 +89,19 @@ class FrozenOutputs(Inputs):
         return None if store is None else cls(inputs, backbone, frozen, extra_outputs, store)
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Fill the cache from whatever batches the backbone embeds meanwhile."""
+    def recording(self, backbone: Backbone) -> Iterator[None]:
+        """Fill the cache from whatever batches this twin of the backbone embeds meanwhile."""
+        own = threading.local()
 
-        def record(_: nn.Module, args: tuple[Batch], output: object) -> None:
-            hidden, _output = calls.pop()
-            self.store[args[0].source] = hidden
+        def note(_: nn.Module, args: tuple[Batch]) -> None:
+            own.source = args[0].source
+
+        def record(_: nn.Module, args: tuple[Tensor]) -> None:
+            self.store[own.source] = args[0]
 
         with (
-            _calls(self.backbone.blocks[self.frozen]) as calls,
-            self.backbone.register_forward_hook(record),
+            backbone.register_forward_pre_hook(note),
+            backbone.blocks[self.frozen].register_forward_pre_hook(record),
         ):
             yield
 

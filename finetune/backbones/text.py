@@ -89,7 +89,8 @@ class TextBackbone(Backbone):
         # Always given, since BERT's default is a buffer that a packed line can be longer than.
         if getattr(self.model.config, "type_vocab_size", 0):
             arguments["token_type_ids"] = torch.zeros_like(arguments["input_ids"])
-        with sdpa_kernel(ATTENTION_KERNELS):
+        # The switch is the whole process's, and on a CPU several threads come here at once.
+        with sdpa_kernel(ATTENTION_KERNELS) if arguments["input_ids"].is_cuda else nullcontext():
             states: Tensor = self.model(**arguments).last_hidden_state
         return states.float()
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from topwork.finetune import deadline
+from topwork.finetune.backbones.base import Backbone
+from topwork.finetune.backbones.frozen import TopBlocks
 from topwork.finetune.encoding.inputs import Inputs, moved
 from topwork.finetune.errors import Diverged
 from topwork.finetune.events import tracked
@@ -22,6 +24,8 @@ CPU_BATCH_TOKENS = 1_024
 INT8_BATCH_TOKENS = 256
 GPU_BATCH_TOKENS = 32_768
 MOST_BATCH_ROWS = 1_024
+MOST_LANES = 8
+"""More would mostly wait for the interpreter's lock. ONNX Runtime hardly holds it."""
 
 
 def batch_tokens(hardware: Hardware) -> int:
@@ -36,13 +40,8 @@ def outputs_of(
     rows: Rows,
     hardware: Hardware,
     stage: str | None = None,
-    *,
-    side_by_side: bool = False,
 ) -> Tensor:
-    """The outputs in the order of `rows`, in fp32 on the CPU.
-
-    `side_by_side` lets each core take batches of its own, which a network with hooks cannot.
-    """
+    """The outputs in the order of `rows`, in fp32 on the CPU."""
     if network.training:
         network.eval()
     most_rows = MOST_BATCH_ROWS if inputs.can_pad else 1
@@ -53,7 +52,7 @@ def outputs_of(
             return _forward(network, inputs, rows[places], hardware)
 
     outputs = None
-    with _mapping(side_by_side and hardware.precision == "int8" and len(batches) > 1) as mapped:
+    with _mapping(_lanes(network, hardware, len(batches))) as mapped:
         results = mapped(run, batches)
         for places in tracked(stage, batches) if stage else batches:
             deadline.check()
@@ -66,13 +65,25 @@ def outputs_of(
     return outputs
 
 
+def _lanes(network: nn.Module, hardware: Hardware, batches: int) -> int:
+    """How many batches run at once. Cores that have their own need not wait for each other."""
+    most = min(batches, torch.get_num_threads())
+    if most == 1 or hardware.precision == "int8":
+        return most
+    kinds = {type(module) for module in network.modules()}
+    has_backbone = any(issubclass(kind, Backbone) for kind in kinds)
+    # TopBlocks rewires its backbone during each call.
+    can_share = hardware.device.type == "cpu" and has_backbone and TopBlocks not in kinds
+    return min(most, MOST_LANES) if can_share else 1
+
+
 @contextmanager
-def _mapping(side_by_side: bool) -> Iterator[Callable[..., Iterator[Tensor]]]:
-    if not side_by_side:
+def _mapping(lanes: int) -> Iterator[Callable[..., Iterator[Tensor]]]:
+    if lanes <= 1:
         yield map
         return
     cores = torch.get_num_threads()
-    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(cores // lanes,))
     try:
         yield pool.map
     finally:

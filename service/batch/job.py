@@ -147,7 +147,7 @@ def check_output(out: Path, data: object, *, overwrite: bool) -> None:
 
 
 def _shard_rows(pipeline: Pipeline) -> int:
-    modalities, has_backbone = pipeline.roles.modalities, getattr(pipeline.network, "encoder", None)
+    modalities, has_backbone = pipeline.roles.modalities, pipeline.network.encoder
     slow = modalities.keys() if has_backbone else modalities.keys() & {"image"}
     limits = (ROWS_OF_A_BACKBONE.get(modality, PIECE_ROWS) for modality in slow)
     return max(1, min(PIECE_ROWS, MOST_OUTPUTS_OF_A_SHARD // pipeline.width, *limits))

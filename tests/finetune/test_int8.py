@@ -5,7 +5,7 @@ import torch
 
 import topwork
 from tests import samples
-from topwork.finetune import graphs
+from topwork.finetune import graphs, hub
 from topwork.finetune.tasks.regression import Regression
 
 NEW = samples.texts(40, seed=5)
@@ -61,3 +61,10 @@ def test_a_missing_extra_is_named(text_run, monkeypatch):
     monkeypatch.setattr(graphs, "find_spec", lambda name: None)
     with pytest.raises(topwork.InputError, match="needs the onnx extra"):
         in_int8(text_run)
+
+
+def test_a_damaged_graph_is_made_again(text_run):
+    expected = in_int8(text_run).predict_proba(NEW)
+    for kept in hub.assets("int8").glob("*.onnx"):
+        kept.write_bytes(kept.read_bytes()[:1000])
+    np.testing.assert_array_equal(in_int8(text_run).predict_proba(NEW), expected)
