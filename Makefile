@@ -25,5 +25,5 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable ".[dev,onnx]"
+	$(BIN)/pip install --editable ".[dev,onnx,serve]"
 	touch $@

@@ -27,6 +27,19 @@ class Progress(Event):
     total: int
 
 
+@dataclass(frozen=True)
+class Started(Event):
+    method: str
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """Of the method that was last started."""
+
+    outcome: str | None
+    has_failed: bool
+
+
 Listener = Callable[[Event], None]
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from topwork.finetune import deadline
+from topwork.finetune import deadline, fence
 from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.events import stage
 
@@ -26,6 +26,8 @@ def fetch(name: str, *, weights: bool) -> Path:
                 f"The backbone folder {name} has no config.json. "
                 "Give a folder that transformers or timm saved."
             )
+        if weights and fence.is_up() and not any(local.glob(WEIGHT_FORMATS[0])):
+            raise _not_safetensors(name)
         return local
     repository, _, revision = name.partition("@")
     download = partial(_download, _repository(repository), revision or None)
@@ -35,6 +37,8 @@ def fetch(name: str, *, weights: bool) -> Path:
         folder = download([*SETTINGS_FILES, pattern])
         if any(folder.glob(pattern)):
             return folder
+        if fence.is_up():
+            raise _not_safetensors(name)
     if is_offline():
         raise _not_here(name)
     raise InputError(
@@ -64,6 +68,10 @@ def revision_of(folder: Path) -> str | None:
 def read_settings(path: Path) -> dict[str, Any]:
     """One of a model's JSON files, or nothing if the model has no such file."""
     return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _not_safetensors(name: str) -> InputError:
+    return InputError(f'"{name}" has no weights in safetensors, and a server loads no others.')
 
 
 def _not_here(name: str) -> InputError:

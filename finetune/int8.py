@@ -1,7 +1,6 @@
 """Prediction with the backbones in int8 on ONNX Runtime, once it is seen to agree with fp32."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from topwork.finetune import graphs, hub, made_up
+from topwork.finetune.atomic import drafted
 from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.encoding.inputs import Batch
@@ -119,11 +119,7 @@ def _session(
 
 
 def _keep(made: Path, kept: Path) -> None:
-    draft = kept.with_suffix(f".{os.getpid()}.partial")
     with suppress(OSError):  # The cache may be read-only, or full.
         kept.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with drafted(kept) as draft:
             draft.write_bytes(made.read_bytes())
-            draft.replace(kept)
-        finally:
-            draft.unlink(missing_ok=True)

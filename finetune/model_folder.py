@@ -64,6 +64,11 @@ def task_in(folder: Path) -> tasks.Task:
     return tasks.KINDS[saved.pop("kind")](**saved)
 
 
+def inputs_in(folder: Path) -> dict[str, str]:
+    """The kind of each column that it reads."""
+    return dict(json.loads((folder / MANIFEST).read_bytes())["columns"]["inputs"])
+
+
 def _write(model: Model, folder: Path) -> None:
     head, encoders, roles = model.network.head, model.network.encoder, model.roles
     save_file(

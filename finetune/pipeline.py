@@ -1,6 +1,8 @@
 """From rows to a network's outputs, in three steps that a batch job can overlap."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from topwork.finetune.data import columns
 from topwork.finetune.data.cells import mask_of
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.encoding.inputs import Inputs, Preprocessor, UnreadableRows
+from topwork.finetune.encoding.rows import Apart
 from topwork.finetune.errors import Diverged
 from topwork.finetune.examples import Examples, Roles, Rows
 from topwork.finetune.hardware import Hardware
@@ -24,6 +27,16 @@ class Selected(NamedTuple):
     table: pa.Table
     errors: dict[int, str]
     """Why each row that cannot be read cannot be."""
+
+    @classmethod
+    def joined(cls, several: Sequence["Selected"]) -> "Selected":
+        starts = accumulate((len(each.table) for each in several), initial=0)
+        errors = {
+            start + row: why
+            for each, start in zip(several, starts, strict=False)
+            for row, why in each.errors.items()
+        }
+        return cls(pa.concat_tables([each.table for each in several]), errors)
 
     @property
     def readable(self) -> Rows:
@@ -70,7 +83,8 @@ class Pipeline:
         while len(rows := selected.readable):
             try:
                 table = selected.table.take(rows) if selected.errors else selected.table
-                return Encoded(selected, self.preprocessor.encode(table, self.hardware))
+                inputs = self.preprocessor.encode(table, self.hardware)
+                return Encoded(selected, self._adapted(inputs))
             except UnreadableRows as unreadable:
                 more = {int(rows[place]): why for place, why in unreadable.reasons.items()}
                 selected = selected._replace(errors=selected.errors | more)
@@ -82,6 +96,14 @@ class Pipeline:
         if inputs:
             values[encoded.selected.readable] = self._outputs(inputs, stage)
         return Outputs(values, errors)
+
+    def _adapted(self, inputs: Inputs) -> Inputs:
+        is_torch_on_cpu = self.hardware.device.type == "cpu" and self.hardware.precision != "int8"
+        if not (is_torch_on_cpu and self.network.encoder and isinstance(inputs, Apart)):
+            return inputs
+        backbones = self.network.encoder.backbones.items()
+        adapted = {name: each.adapted_to_predict(inputs.parts[name]) for name, each in backbones}
+        return Apart({**inputs.parts, **adapted})
 
     def _outputs(self, inputs: Inputs, stage: str | None) -> Tensor:
         rows, hardware = np.arange(len(inputs.sizes)), self.hardware

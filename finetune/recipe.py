@@ -1,6 +1,6 @@
 """Every training option, declared once. Flags, keywords and the saved JSON derive from here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Annotated, Literal, Self
 
@@ -180,12 +180,11 @@ class Recipe(BaseModel):
             raise InputError(explain(error)) from None
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, known: Sequence[str] = tuple(Recipe.model_fields)) -> str:
     faults = []
     for fault in error.errors():
         name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
-            known = list(Recipe.model_fields)
             faults.append(f'There is no option "{name}".{suggestion(name, known)}')
         else:
             rule = fault["msg"].replace("Input should", "it should").removeprefix("Value error, ")

@@ -92,13 +92,7 @@ def compare(
 
 def fit(data: object, *, method: str, **arguments: Any) -> Run:
     """Like `compare`, with one method."""
-    return compare(data, **with_one_method(method, arguments))
-
-
-def with_one_method(method: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    if arguments.get("methods") or "," in method or not method.strip():
-        raise InputError("fit trains one --method. For several, use compare with --methods.")
-    return arguments | {"methods": [method]}
+    return compare(data, **methods.with_only(method, arguments))
 
 
 def plan(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from topwork.baselines import constant, knn, linear, mlp, scratch, trees
 from topwork.finetune import graphs, model_folder
@@ -101,6 +101,12 @@ def in_order(names: Sequence[str]) -> tuple[str, ...]:
                 f"The methods are: {listed(METHODS, len(METHODS))}."
             )
     return tuple(name for name in METHODS if name in wanted)
+
+
+def with_only(method: str, options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("methods") or "," in method or not method.strip():
+        raise InputError("fit trains one --method. For several, use compare with --methods.")
+    return options | {"methods": [method]}
 
 
 def to_run(named: Sequence[str], roles: Roles) -> tuple[str, ...]:

@@ -110,6 +110,10 @@ class Backbone(nn.Module, ABC):
         """The inputs, set to make the fastest batches that this backbone reads correctly."""
         return inputs
 
+    def adapted_to_predict(self, inputs: Inputs) -> Inputs:
+        """The same for new rows, from what `adapted` found."""
+        return inputs
+
     @contextmanager
     def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
         """Changes that make training faster. They are undone afterwards."""

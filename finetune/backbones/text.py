@@ -43,6 +43,8 @@ class Packing(NamedTuple):
 
     first_position: int
     is_causal: bool
+    longest: int
+    """The line that this was seen to hold for."""
 
 
 class TextBackbone(Backbone):
@@ -51,7 +53,7 @@ class TextBackbone(Backbone):
     def __init__(self, model: Any, pooling: str, packing: Sequence[int] | None = None) -> None:
         super().__init__()
         self.model, self.pooling = model, pooling
-        self.packing = Packing(packing[0], bool(packing[1])) if packing else None
+        self.packing = Packing(packing[0], bool(packing[1]), packing[2]) if packing else None
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
@@ -120,11 +122,16 @@ class TextBackbone(Backbone):
         padded, packed = (trial.lay_out(source, trial.sizes, pack=pack) for pack in (False, True))
         expected = self(moved(padded, hardware.device))
         after_padding = (getattr(self.model.config, "pad_token_id", None) or 0) + 1
-        for self.packing in Packing(0, False), Packing(after_padding, False), Packing(0, True):
+        for first_position, is_causal in (0, False), (after_padding, False), (0, True):
+            self.packing = Packing(first_position, is_causal, len(longest))
             if self._has_positions_for(len(longest)) and self._gives(expected, packed, hardware):
                 return replace(inputs, can_pack=True)
         self.packing = None
         return inputs
+
+    def adapted_to_predict(self, inputs: Inputs) -> Inputs:
+        assert isinstance(inputs, Tokens)
+        return replace(inputs, packs_up_to=self.packing.longest) if self.packing else inputs
 
     def _has_positions_for(self, length: int) -> bool:
         """An index past a table's end cannot be caught on a GPU, so it must not be tried."""

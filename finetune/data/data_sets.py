@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from topwork.finetune import fence
 from topwork.finetune.data.image_folders import PART_NAMES
 from topwork.finetune.data.images import IMAGE, cell_of
 from topwork.finetune.errors import InputError, first_line, quoted
@@ -24,6 +25,8 @@ def is_saved_in(folder: Path) -> bool:
 
 
 def read_saved(folder: Path, name: str, split: str | None) -> Examples:
+    if fence.is_up():  # Its JSON names the files to read, and they may be anywhere.
+        raise InputError(f"{name} is a saved data set, which cannot be uploaded. Send Parquet.")
     import datasets
 
     return read(datasets.load_from_disk(str(folder)), name, split)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from topwork.finetune import fence
 from topwork.finetune.data.cells import is_string, mapped, tidy_column
 from topwork.finetune.data.images import ENDINGS, IMAGE, cell_of
 from topwork.finetune.errors import InputError, quoted
@@ -29,8 +30,7 @@ def root_of(examples: Examples, name: str) -> Path | None:
     sample = [_native(cell) for cell in _sample(examples.table[name])]
     inside = sorted(entry.path for entry in os.scandir(home) if entry.is_dir())
     roots = dict.fromkeys([home, Path(), *map(Path, inside[:MOST_FOLDERS_TRIED])])
-    # os.path takes a name that is too long, or holds a null, for a file that is not there.
-    found = {root: sum(os.path.isfile(root / p) for p in sample) for root in roots}  # noqa: PTH113
+    found = {root: sum(_is_there(root / path) for path in sample) for root in roots}
     best = [root for root in roots if found[root] == max(found.values()) > 0]
     if len(best) <= 1 or best[0] in (home, Path()):
         return next(iter(best), None)
@@ -73,6 +73,11 @@ def groups(paths: pa.ChunkedArray, pattern: str) -> pa.Array:
         return "/".join(match.groups("") or [match[0]]) if match and path else ""
 
     return mapped(group, tidy_column(paths))
+
+
+def _is_there(path: Path) -> bool:
+    # os.path takes a name that is too long, or holds a null, for a file that is not there.
+    return fence.allows(path) and os.path.isfile(path)  # noqa: PTH113
 
 
 def _native(path: str) -> str:

@@ -1,5 +1,6 @@
 """Image cells, and the pictures that they hold."""
 
+import base64
 import io
 import os
 import zipfile
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from topwork.finetune import fence
 from topwork.finetune.errors import InputError, first_line
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ ENDINGS = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 """Pillow knows more, but hands some of them to outside programs."""
 MOST_FILE_BYTES = 2**29
+THUMBNAIL_SIDE = 128
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 DECODING_ERRORS = (
     OSError,
@@ -120,7 +123,11 @@ def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T 
     run = max(1, min(64, len(cells) // CORES))
     zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
     paths = {name: Path(os.fsdecode(name)) for name in zipped.unique().to_pylist()}
-    archives = {name: _opened(path, path.stat().st_mtime_ns) for name, path in paths.items()}
+    archives = {
+        name: _opened(path, path.stat().st_mtime_ns)
+        for name, path in paths.items()
+        if fence.allows(path)
+    }
     with ThreadPoolExecutor(CORES) as pool:
         return [each for done in pool.map(apply_to_run, range(0, len(cells), run)) for each in done]
 
@@ -135,6 +142,12 @@ def decode(file: bytes, side: int) -> np.ndarray:
     # A JPEG decodes much faster at a fraction of its size. Twice the side keeps the detail.
     image.draft(None, (2 * side, 2 * side))
     return np.asarray(_as_seen(image).resize((side, side), Image.Resampling.BICUBIC))
+
+
+def thumbnail(file: bytes) -> str:
+    """A small JPEG file in base64."""
+    Image.fromarray(decode(file, THUMBNAIL_SIDE)).save(jpeg := io.BytesIO(), "JPEG")
+    return base64.b64encode(jpeg.getvalue()).decode()
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
@@ -159,11 +172,9 @@ def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
 def _file_bytes(cell: Cell, archives: dict[bytes, zipfile.ZipFile]) -> bytes:
     data, file, member = cell.get("bytes"), cell.get("file"), cell.get("member")
     if isinstance(file, bytes):
-        with (
-            archives[file].open(str(member))
-            if member
-            else Path(os.fsdecode(file)).open("rb") as stream
-        ):
+        if not fence.allows(path := Path(os.fsdecode(file))):
+            raise ValueError("its path leads outside the upload")
+        with archives[file].open(str(member)) if member else path.open("rb") as stream:
             data = stream.read(MOST_FILE_BYTES + 1)
     if not isinstance(data, bytes) or not data:
         raise ValueError("the image is empty")

@@ -51,6 +51,7 @@ TABLE_READERS: dict[str, Callable[[File], Stream]] = {
     ".xlsx": workbooks.read,
     ".xlsm": workbooks.read,
 }
+ENDINGS = (*TABLE_READERS, ".zip", ".tar", *archives.OPENERS, *images.ENDINGS)
 
 
 def read(data: object, expected: Collection[str] = ()) -> Examples:

@@ -14,6 +14,7 @@ from topwork.finetune.examples import Rows
 
 TOKEN_DROPOUT = 0.1
 """Dropping input tokens regularises like dropout layers, and saves time instead of costing it."""
+LEAST_FILL = 0.75
 
 
 class Lines(NamedTuple):
@@ -48,6 +49,8 @@ class Tokens(Inputs):
     is_joint: bool = False
     can_pad: bool = True
     can_pack: bool = False
+    packs_up_to: int = 0
+    """The longest line that may be packed outside training."""
 
     def __post_init__(self) -> None:
         self._starts = offsets_of(self.sizes)
@@ -77,7 +80,11 @@ class Tokens(Inputs):
         source = spans(self._starts[rows], sizes)
         if noise and self.sides == 1:  # Dropping words would make a pair's sides less alike.
             source, sizes = self._drop_some(source, sizes, noise.rng)
-        return self.lay_out(source, sizes, pack=self.can_pack and noise is not None)
+        if noise:
+            return self.lay_out(source, sizes, pack=self.can_pack)
+        # Many rows are sorted into batches of like length. A few, as a server gets, cannot be.
+        is_ragged = sizes.mean() < LEAST_FILL * sizes.max()
+        return self.lay_out(source, sizes, pack=bool(is_ragged and sizes.max() <= self.packs_up_to))
 
     def lay_out(self, source: np.ndarray, sizes: np.ndarray, *, pack: bool) -> Lines:
         lengths = np.diff(np.flatnonzero(self.opens_text[source]), append=len(source))

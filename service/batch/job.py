@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -56,6 +56,7 @@ class Job:
         work.pipeline.select(next(stream.in_runs(max(1, len(head))), head))
         nothing = work.answer(Outputs(torch.zeros(0, work.pipeline.width), {}))
         self._no_rows = self._joined(head.table[:0], nothing)
+        self._identity = work.identity, version("topwork")
         work.pipeline.check(stream)
 
     def to_table(self) -> pa.Table:
@@ -63,14 +64,17 @@ class Job:
         self._run(tables.append, None)
         return pa.concat_tables(tables)
 
-    def to_file(self, out: Path) -> Labelled:
+    def to_file(self, out: Path, shared: Path | None = None) -> Labelled:
+        """`shared` holds the shards of a job that is not this process's alone."""
         if out.exists() and any(map(out.samefile, self._stream.files)):
             raise InputError(f"--out {out} is a part of the input. Give another name.")
-        identity = repr((self._work.identity, self._work.pipeline.hardware, version("topwork")))
+        identity = repr((self._identity, self._work.pipeline.hardware))
         try:
             with (
-                shards.kept_beside(out, identity) as kept,
-                writers.writing(out, self._no_rows.schema, kept.folder / "output") as write,
+                nullcontext(self._in(shared))
+                if shared
+                else shards.kept_beside(out, identity) as kept,
+                writers.writing(out, self._no_rows.schema, kept.folder) as write,
             ):
                 return self._run(write, kept)
         except OSError as error:
@@ -81,14 +85,33 @@ class Job:
                 "it goes on from the rows that are done."
             ) from error
 
+    def take_shards(self, shared: Path, claims: Path) -> int:
+        """Answer the shards that no other process has claimed, and count them.
+
+        Nobody waits for a claim: `to_file` itself answers any shard that is still missing.
+        """
+        kept, taken = self._in(shared), 0
+        with stage(self._work.verb, self._stream.rows) as advance:
+            for number, examples in enumerate(self._runs()):
+                if shards.claim(claims, number):
+                    self._answers(self._shard(number, examples, kept), kept)
+                    taken += 1
+                advance(len(examples))
+        return taken
+
+    def _in(self, shared: Path) -> shards.Shards:
+        shared.mkdir(exist_ok=True)
+        return shards.Shards(shared, repr(self._identity))
+
     def _run(self, write: writers.Write, kept: shards.Shards | None) -> Labelled:
         work, started = self._work, time.perf_counter()
         tally = Tally(self._stream, work.pipeline.roles, work.summary)
         written: Future[None] | None = None
+        made = (self._shard(*run, kept) for run in enumerate(self._runs()))
         with (
             stage(work.verb, self._stream.rows) as advance,
             ThreadPoolExecutor(1) as scribe,
-            closing(_one_ahead(self._shards(kept))) as coming,
+            closing(_one_ahead(made)) as coming,
         ):
             for shard in coming:
                 answers = self._answers(shard, kept)
@@ -106,15 +129,15 @@ class Job:
             )
         return tally.summed_up(time.perf_counter() - started)
 
-    def _shards(self, kept: shards.Shards | None) -> Iterator[Shard]:
+    def _runs(self) -> Iterator[Examples]:
+        return self._stream.in_runs(_shard_rows(self._work.pipeline))
+
+    def _shard(self, number: int, examples: Examples, kept: shards.Shards | None) -> Shard:
         pipeline = self._work.pipeline
-        for number, examples in enumerate(self._stream.in_runs(_shard_rows(pipeline))):
-            selected = pipeline.select(examples)
-            path = kept.path_for(number, selected) if kept else None
-            done = kept.read(path) if kept and path else None
-            yield Shard(
-                examples, selected, path, pipeline.encode(selected) if done is None else done
-            )
+        selected = pipeline.select(examples)
+        path = kept.path_for(number, selected) if kept else None
+        done = kept.read(path) if kept and path else None
+        return Shard(examples, selected, path, pipeline.encode(selected) if done is None else done)
 
     def _answers(self, shard: Shard, kept: shards.Shards | None) -> pa.Table:
         if not isinstance(shard.content, Encoded):

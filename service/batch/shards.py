@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from topwork.finetune.atomic import drafted
 from topwork.finetune.data import images
 from topwork.finetune.errors import InputError
 from topwork.finetune.pipeline import Selected
@@ -31,7 +32,7 @@ class Shards:
             digest.update(_contents(column))
         path = self.folder / f"{number}-{digest.hexdigest()[:32]}{ENDING}"
         if (earlier := self._earlier.pop(str(number), path)) != path:
-            earlier.unlink()
+            earlier.unlink(missing_ok=True)
             self.stale += 1
         return path
 
@@ -42,13 +43,12 @@ class Shards:
         return None
 
     def write(self, path: Path, answers: pa.Table) -> None:
-        draft = path.with_suffix(".partial")
-        try:
-            with pa.OSFile(str(draft), "wb") as file, pa.ipc.new_file(file, answers.schema) as out:
-                out.write_table(answers)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with (
+            drafted(path) as draft,
+            pa.OSFile(str(draft), "wb") as file,
+            pa.ipc.new_file(file, answers.schema) as out,
+        ):
+            out.write_table(answers)
 
 
 @contextmanager
@@ -61,6 +61,8 @@ def kept_beside(out: Path, identity: str) -> Iterator[Shards]:
         lock.acquire()
     except Timeout:
         raise InputError(f"Another job is writing {out}. Wait, or give another --out.") from None
+    for draft in folder.glob("*.partial"):  # Of a job that was killed.
+        draft.unlink()
     is_done = False
     try:
         yield Shards(folder, identity)
@@ -69,6 +71,14 @@ def kept_beside(out: Path, identity: str) -> Iterator[Shards]:
         if is_done or not any(folder.glob(f"*{ENDING}")):
             shutil.rmtree(folder, ignore_errors=True)
         lock.release()
+
+
+def claim(claims: Path, number: int) -> bool:
+    """Whether this is the first of several processes to ask for a shard."""
+    with suppress(FileExistsError):
+        (claims / str(number)).mkdir(parents=True)
+        return True
+    return False
 
 
 def _contents(column: pa.ChunkedArray) -> bytes:

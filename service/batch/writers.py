@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from topwork.finetune.atomic import drafted
 from topwork.finetune.data.cells import as_text, is_string, values_of
 from topwork.finetune.errors import InputError, listed
 
@@ -75,21 +76,18 @@ def writer_for(path: Path) -> Writer:
 
 
 @contextmanager
-def writing(path: Path, schema: pa.Schema, draft: Path) -> Iterator[Write]:
+def writing(path: Path, schema: pa.Schema, scratch: Path | None = None) -> Iterator[Write]:
     """The file appears whole, or not at all."""
-    try:
+    with drafted(path, scratch) as draft:
         with writer_for(path)(draft, schema) as write:
             yield write
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_table(table: pa.Table, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with writing(path, table.schema, path.with_name(f".{path.name}.partial")) as write:
+    with writing(path, table.schema) as write:
         write(table)
 
 

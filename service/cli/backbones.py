@@ -7,7 +7,7 @@ from topwork.finetune.errors import InputError, listed, printable
 
 app = App(
     name="backbones",
-    sort_key=9,
+    sort_key=10,
     help="List the backbones that Topwork chooses among, or download them.",
 )
 

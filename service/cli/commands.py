@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 import topwork
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
-from topwork.service.cli import backbones
+from topwork.service.cli import backbones, jobs, serving
 
 app = App(
     name="topwork",
@@ -18,6 +18,9 @@ app = App(
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
 )
+app.command(serving.serve, sort_key=7)
+app.command(serving.worker, sort_key=8)
+app.command(jobs.app)
 app.command(backbones.app)
 
 
@@ -63,9 +66,9 @@ def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Option
         data: A table (CSV, Excel, JSON, Parquet), a folder or archive, or hf://OWNER/NAME.
         method: constant, linear, knn, mlp, trees, probe, svm, top, lora, full, distil or scratch.
     """
-    from topwork.service.api import with_one_method
+    from topwork.service.methods import with_only
 
-    _train(data, files or Files(), with_one_method(method, _given(recipe)))
+    _train(data, files or Files(), with_only(method, _given(recipe)))
 
 
 @app.command(sort_key=2)

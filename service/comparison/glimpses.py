@@ -1,14 +1,11 @@
 """What the report shows of single rows: the worst mistakes, and maps of a sample."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from topwork.finetune import deadline, model_folder
@@ -27,7 +24,6 @@ from topwork.service.methods import BUILDERS
 
 MISTAKES = 12
 MOST_CHARACTERS, MOST_COLUMNS = 300, 6
-THUMBNAIL_SIDE = 128
 GROUPS_MAPPED, ROWS_MAPPED, FEWEST_MAPPED = 7, 200, 8
 SECONDS_TO_MAP = 1.5
 
@@ -91,12 +87,8 @@ def _mistakes(comparison: Comparison, best: Model) -> list[Mistake]:
 
 
 def _thumbnail(examples: Examples, roles: Roles, row: int) -> str | None:
-    def shrunk(file: bytes) -> str:
-        Image.fromarray(images.decode(file, THUMBNAIL_SIDE)).save(jpeg := io.BytesIO(), "JPEG")
-        return base64.b64encode(jpeg.getvalue()).decode()
-
     for name in roles.modalities.get("image", []):
-        (found,) = images.map_files(shrunk, examples.table[name][row : row + 1])
+        (found,) = images.map_files(images.thumbnail, examples.table[name][row : row + 1])
         return None if isinstance(found, images.Unreadable) else found
     return None
 

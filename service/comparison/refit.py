@@ -6,13 +6,13 @@ from pathlib import Path
 from topwork.finetune import deadline, model_folder
 from topwork.finetune.data.summary import Summary
 from topwork.finetune.errors import counted
-from topwork.finetune.events import emit, notice, without_notices
+from topwork.finetune.events import Started, emit, notice, without_notices
 from topwork.finetune.examples import Examples
 from topwork.finetune.model import Model
 from topwork.service.comparison import folder
 from topwork.service.comparison.intervals import score_intervals
 from topwork.service.comparison.results import Refit, Scored
-from topwork.service.comparison.runner import Comparison, Started, recording_failure
+from topwork.service.comparison.runner import Comparison, recording_failure
 from topwork.service.methods import METHODS
 
 SCORING_OVER_PREDICTING = 1.3

@@ -5,18 +5,18 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 from torch import Tensor
 
-from topwork.finetune import deadline, model_folder
+from topwork.finetune import deadline, metrics, model_folder
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.data.summary import Summary
 from topwork.finetune.errors import Diverged, InputError, first_line
-from topwork.finetune.events import Event, emit, notice
+from topwork.finetune.events import Finished, Started, emit, notice
 from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
@@ -31,20 +31,9 @@ from topwork.service.comparison.results import Failed, Scored, Tried
 from topwork.service.comparison.timetable import Timetable
 from topwork.service.comparison.tuning import Formula, Tuner, Validated
 from topwork.service.methods import BUILDERS, METHODS, READING, Method, runnable
+from topwork.service.report.wording import duration, figure
 
 SHARE_BEFORE_RETRAINING = 0.45
-
-
-@dataclass(frozen=True)
-class Started(Event):
-    method: str
-
-
-@dataclass(frozen=True)
-class Finished(Event):
-    method: str
-    result: Scored | Failed
-    metric: str
 
 
 class Comparison:
@@ -96,7 +85,7 @@ class Comparison:
             name = queue.pop(0)
             emit(Started(round_name + name))
             result = methods[name] = self._attempt(name, runnable(queue, self.data.roles), out)
-            emit(Finished(name, result, self.data.task.metric))
+            emit(_finished(result, self.data.task.metric))
             has_no_room = isinstance(result, Failed) and result.out_of_memory
             if name == "full" and has_no_room and "lora" not in methods:
                 notice("full does not fit in memory, so lora runs in its place.")
@@ -206,6 +195,14 @@ class Comparison:
             table = table.add_column(place, *column)
         write_table(table, out / folder.PREDICTIONS / f"{name}.parquet")
         return outputs.values, seconds
+
+
+def _finished(result: Scored | Failed, metric: str) -> Finished:
+    if isinstance(result, Failed):
+        return Finished(None if result.skipped else f"failed: {result.error}", has_failed=True)
+    rows = "cross-validated" if result.cross_validation else "validation"
+    score = f"{figure(metric, result.held_out[metric])} {rows} {metrics.title(metric)}"
+    return Finished(f"{score}, {duration(result.fit_seconds)}", has_failed=False)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 from topwork.finetune import deadline, model_folder
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.errors import InputError, NothingTrained
-from topwork.finetune.events import emit, notice
+from topwork.finetune.events import Started, emit, notice
 from topwork.finetune.hardware import Hardware, keep_fewer_kernels
 from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
@@ -29,7 +29,7 @@ from topwork.service.comparison.results import (
     Target,
 )
 from topwork.service.comparison.rivals import Rival
-from topwork.service.comparison.runner import Comparison, Started
+from topwork.service.comparison.runner import Comparison
 from topwork.service.methods import BUILDERS
 from topwork.service.planning.setup import Planner, too_short
 

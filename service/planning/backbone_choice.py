@@ -9,13 +9,12 @@ from topwork.finetune import backbones, catalogue, deadline, hub
 from topwork.finetune.data import language
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.errors import Diverged, InputError
-from topwork.finetune.events import emit, notice, without_notices
+from topwork.finetune.events import Started, emit, notice, without_notices
 from topwork.finetune.examples import Modality
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Judgement
 from topwork.service.comparison.results import Candidate
-from topwork.service.comparison.runner import Started
 from topwork.service.comparison.tuning import Tuner
 from topwork.service.methods import METHODS
 

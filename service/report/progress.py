@@ -6,13 +6,10 @@ from contextlib import contextmanager
 
 from rich import progress
 
-from topwork.finetune import metrics
 from topwork.finetune.errors import printable
-from topwork.finetune.events import Event, Notice, Progress, listening
-from topwork.service.comparison.results import Failed
-from topwork.service.comparison.runner import Finished, Started
+from topwork.finetune.events import Event, Finished, Notice, Progress, Started, listening
 from topwork.service.report.terminal import console
-from topwork.service.report.wording import duration, figure
+from topwork.service.report.wording import duration
 
 SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -34,13 +31,8 @@ class Display:
                 self._say(f"Note: {text}", "yellow")
             case Started(method):
                 self._method = f"{method}: "
-            case Finished(_, Failed(error=error, skipped=False)):
-                self._say(f"{self._method}failed: {error}", "red")
-            case Finished(_, result, metric) if not isinstance(result, Failed):
-                value = figure(metric, result.held_out[metric])
-                rows = "cross-validated" if result.cross_validation else "validation"
-                score = f"{value} {rows} {metrics.title(metric)}"
-                self._say(f"{self._method}{score}, {duration(result.fit_seconds)}", "dim")
+            case Finished(outcome, has_failed) if outcome:
+                self._say(self._method + outcome, "red" if has_failed else "dim")
             case Progress():
                 self._advance(event)
 

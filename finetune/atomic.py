@@ -1,0 +1,22 @@
+"""Files that appear whole, or not at all."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def drafted(path: Path, folder: Path | None = None) -> Iterator[Path]:
+    """Yield where to write, in `folder` or beside the file. Two writers never share a draft."""
+    draft = (folder or path.parent) / f".{secrets.token_hex(4)}.partial"
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with drafted(path) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""`topwork serve`: the job queue, the HTTP API and the page."""

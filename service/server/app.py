@@ -1,0 +1,123 @@
+"""Put the server together, and run it or a machine's workers until they are told to stop."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from importlib.metadata import version
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+from topwork.finetune.errors import InputError
+from topwork.finetune.hardware import Hardware
+from topwork.service.server import api, crew, faults, logs, monitoring, pages
+from topwork.service.server.desk import Desk
+from topwork.service.server.guard import Guard, Token
+from topwork.service.server.loaded import LoadedModels
+from topwork.service.server.online import Online
+from topwork.service.server.settings import Serving, Site
+from topwork.service.server.store import Store
+
+SECONDS_FOR_OPEN_REQUESTS = 10
+log = logging.getLogger(__name__)
+
+
+def serve(site: Site, serving: Serving) -> None:
+    listener, store = _listening(serving.host, serving.port), _opened(site)
+    given = os.environ.get("TOPWORK_TOKEN", "").strip()
+    token = given or secrets.token_urlsafe(24)
+    app = make_app(site, serving, store, Token(token))
+    for name in app.state.desk.given_models:
+        asyncio.run(app.state.online.models.get((name, None)))
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=SECONDS_FOR_OPEN_REQUESTS,
+    )
+    host, port, *_ = listener.getsockname()
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    print(f"Topwork is at {address}, with its state in {store.home.path}.", flush=True)
+    if not given:
+        print(f"Token: {token}\nSign in: {address}/sign-in#{token}", flush=True)
+    _stop_on_a_signal()  # uvicorn stops, and then raises the signal again.
+    with nullcontext() if serving.no_worker else crew.working(site, store):
+        uvicorn.Server(config).run([listener])
+    log.info("stopped")
+
+
+def work(site: Site) -> None:
+    stop = _stop_on_a_signal()
+    with crew.working(site, _opened(site)):
+        stop.wait()
+    log.info("stopped")
+
+
+def make_app(site: Site, serving: Serving, store: Store, token: Token) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        tempfile.tempdir = str(store.home.incoming)  # Uploads spool here: /tmp may be memory.
+        yield
+
+    app = FastAPI(
+        title="Topwork",
+        version=version("topwork"),
+        docs_url=None,  # These pages load their scripts from elsewhere.
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": faults.Fault, "description": "The cause of a refusal"}},
+        generate_unique_id_function=lambda route: route.name,
+        lifespan=lifespan,
+    )
+    state = app.state
+    state.token, state.desk = token, Desk(store, serving)
+    hardware = Hardware.choose(site.device, serving.precision)
+    state.online = Online(LoadedModels(state.desk.model_of, hardware, serving.model_gib * 2**30))
+    state.registry = monitoring.registry_of(store, state.online)
+    app.include_router(api.router)
+    app.include_router(pages.router)
+    for kind in (*faults.EXPECTED, Exception):
+        app.add_exception_handler(kind, faults.answer_to)
+    app.add_middleware(Guard, token=token, most_upload_bytes=int(serving.upload_gib * 2**30))
+    app.add_middleware(monitoring.Monitor, registry=state.registry)
+    _declare_token(app.openapi())
+    return app
+
+
+def _declare_token(description: dict[str, Any]) -> None:
+    description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    description["security"] = [{"token": []}]
+
+
+def _opened(site: Site) -> Store:
+    logs.as_json()
+    store = Store(site)
+    store.open()
+    return store
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(
+            f"{host}:{port} cannot be listened on ({error.strerror}). Give another --port."
+        ) from None
+
+
+def _stop_on_a_signal() -> threading.Event:
+    stop = threading.Event()
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: stop.set())
+    return stop

@@ -1,0 +1,86 @@
+"""The folder that holds every job's files."""
+
+import re
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from topwork.service.server.jobs import Order, Progress
+
+ID = re.compile("[0-9a-f]{16}")
+SECONDS_UPLOADS_WAIT = 24 * 3600
+RUN, OUTCOME = "run", "outcome.json"
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    """Each attempt writes in a folder of its own, so a worker that comes back can spoil nothing."""
+
+    path: Path
+
+    @property
+    def order_file(self) -> Path:
+        return self.path / "job.json"
+
+    @property
+    def input(self) -> Path:
+        return self.path / "input"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.json"
+
+    @property
+    def shards(self) -> Path:
+        return self.path / "shards"
+
+    @property
+    def attempts(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.path.glob("attempt-*"))
+
+    def new_attempt(self) -> Path:
+        number = max((int(each.name.split("-")[1]) for each in self.attempts), default=0) + 1
+        return Path(tempfile.mkdtemp(prefix=f"attempt-{number:03}-", dir=self.path))
+
+    def order(self) -> Order:
+        return Order.model_validate_json(self.order_file.read_bytes())
+
+    def progress(self) -> Progress:
+        with suppress(OSError, ValueError):
+            return Progress.model_validate_json(self.progress_file.read_bytes())
+        return Progress(stage="starting")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @property
+    def incoming(self) -> Path:
+        """Uploads that are not jobs yet."""
+        return self.path / "incoming"
+
+    def make(self) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        for folder in self.incoming, self.path / "jobs":
+            folder.mkdir(exist_ok=True)
+
+    def job(self, name: str) -> JobFolder:
+        return JobFolder(self.path / "jobs" / name)
+
+    def forget_old_uploads(self) -> None:
+        for entry in self.incoming.iterdir():
+            with suppress(OSError):
+                if entry.stat().st_mtime < time.time() - SECONDS_UPLOADS_WAIT:
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()

@@ -1,0 +1,139 @@
+"""The routes of the web page."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Form, Request, UploadFile
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse, Response
+
+from topwork.finetune import metrics, model_folder
+from topwork.finetune.errors import InputError
+from topwork.service.comparison.folder import read_results
+from topwork.service.server import preview
+from topwork.service.server.api import desk_of, files_of, online_of
+from topwork.service.server.desk import Desk
+from topwork.service.server.guard import COOKIE, SESSION_SECONDS
+from topwork.service.server.rendering import page
+
+JOBS_A_PAGE, CLASSES_SHOWN = 25, 5
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/sign-in")
+def sign_in_page() -> Response:
+    return page("sign-in")
+
+
+@router.post("/sign-in")
+def sign_in(request: Request, token: Annotated[str, Form()] = "") -> Response:
+    if not request.app.state.token.matches(token):
+        return page("sign-in", 401, is_wrong=True)
+    response, session = _go_to("/"), request.app.state.token.new_session()
+    is_tls = request.url.scheme == "https"
+    response.set_cookie(COOKIE, session, SESSION_SECONDS, secure=is_tls, httponly=True)
+    return response
+
+
+@router.post("/sign-out")
+def sign_out() -> Response:
+    response = _go_to("/sign-in")
+    response.delete_cookie(COOKIE)
+    return response
+
+
+@router.get("/")
+def front_page(request: Request, older: int = 0) -> Response:
+    desk, older = desk_of(request), min(max(older, 0), 2**31)
+    jobs = desk.store.jobs(JOBS_A_PAGE + 1, older)
+    more = older + JOBS_A_PAGE if len(jobs) > JOBS_A_PAGE else None
+    return page("front", jobs=jobs[:JOBS_A_PAGE], more=more, models=desk.given_models)
+
+
+@router.post("/uploads")
+def upload(request: Request, data: UploadFile) -> Response:
+    return _go_to(f"/uploads/{desk_of(request).new_upload(files_of(data=data)).path.name}")
+
+
+@router.get("/uploads/{name}")
+def preview_page(request: Request, name: str) -> Response:
+    return page("preview", upload=name, preview=preview.of(desk_of(request).upload(name)))
+
+
+@router.post("/uploads/{name}")
+def start(
+    request: Request,
+    name: str,
+    label: Annotated[str | None, Form()] = None,
+    ignore: Annotated[list[str] | None, Form()] = None,
+    time_limit: Annotated[str | None, Form()] = None,
+) -> Response:
+    ignored = [column for column in ignore or () if column != label]
+    given = {"label": label, "ignore": ignored, "time_limit": time_limit}
+    desk, options = desk_of(request), {option: each for option, each in given.items() if each}
+    return _go_to(f"/jobs/{desk.start(desk.upload(name), options).id}")
+
+
+@router.get("/jobs/{name}")
+def job_page(request: Request, name: str) -> Response:
+    return _job_page(desk_of(request), name)
+
+
+@router.post("/jobs/{name}/try")
+async def try_model(request: Request, name: str) -> Response:
+    async with request.form() as form:
+        row = {
+            column: cell if isinstance(cell, str) else await cell.read()
+            for column, cell in form.items()
+        }
+    try:
+        (answer,) = await online_of(request).predict((name, None), [row], probabilities=True)
+    except InputError as error:
+        answer = {"error": str(error)}
+    chances = [(key[2:], each) for key, each in answer.items() if key.startswith("p_") and each]
+    return await run_in_threadpool(
+        _job_page,
+        desk_of(request),
+        name,
+        typed={column: cell for column, cell in row.items() if isinstance(cell, str)},
+        answer=answer,
+        chances=sorted(chances, key=lambda pair: -pair[1])[:CLASSES_SHOWN],
+    )
+
+
+@router.post("/batches")
+def label_file(request: Request, model: Annotated[str, Form()], data: UploadFile) -> Response:
+    job = desk_of(request).submit("predict", files_of(data=data), {}, model)
+    return _go_to(f"/jobs/{job.id}")
+
+
+@router.post("/jobs/{name}/cancel")
+def cancel(request: Request, name: str) -> Response:
+    desk_of(request).store.cancel(name)
+    return _go_to(f"/jobs/{name}")
+
+
+@router.post("/jobs/{name}/retry")
+def retry(request: Request, name: str) -> Response:
+    return _go_to(f"/jobs/{desk_of(request).retry(name).id}")
+
+
+@router.post("/jobs/{name}/delete")
+def delete(request: Request, name: str) -> Response:
+    desk_of(request).delete(name)
+    return _go_to("/")
+
+
+def _job_page(desk: Desk, name: str, **trial: Any) -> Response:
+    """A model that the operator gave has the same page, without a job."""
+    job = None if name in desk.given_models else desk.store.job(name)
+    values: dict[str, Any] = {"results": None, "inputs": None, "answer": None, "typed": {}}
+    if job is None or (job.status == "succeeded" and job.kind != "predict"):
+        values["inputs"] = model_folder.inputs_in(desk.model_of(name))
+    if job and values["inputs"]:
+        results = values["results"] = read_results(desk.run_of(name))
+        values["metric"] = metrics.title(results.metric)
+    return page("job", name=name, job=job, has_workers=bool(desk.store.workers()), **values | trial)
+
+
+def _go_to(path: str) -> Response:
+    return RedirectResponse(path, 303)
