@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -28,6 +29,15 @@ def train(tmp_path, tiny_text_backbone):
         return topwork.compare(data, **defaults | options)
 
     return compare
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    samples.require(chromium := shutil.which("chromium"), "chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

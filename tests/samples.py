@@ -1,10 +1,12 @@
 """Small generated data sets, and backbones with random weights for tests that download nothing."""
 
 import io
+import os
 import random
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import torch
 from PIL import Image, ImageDraw
 
@@ -17,6 +19,12 @@ WORDS = {
 }
 FILLERS = ["the", "my", "about", "today", "please", "again", "some", "with", "and", "new"]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 170, 60), "red": (200, 40, 40)}
+
+
+def require(is_there, reason):
+    """CI installs every program, so there a missing one is a failure."""
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def texts(each=30, seed=0, labels=tuple(WORDS)):

@@ -1,5 +1,4 @@
 import html
-import os
 import re
 import shlex
 import shutil
@@ -7,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 
 import topwork
 from tests import samples
@@ -25,14 +23,6 @@ def odd_run(train):
     data = samples.noisy(samples.texts(60, labels=ODD), 0.3).to_pydict()
     data["text"] = [f"{ODD_TEXT} {text}" for text in data["text"]]
     return train(data, methods="linear,probe")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 def opened(browser, file):
