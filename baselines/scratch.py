@@ -43,4 +43,7 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
     )
     with prepared_to_train(encoders, inputs, hardware):
         history, outputs = train(network, lesson, schedule, recipe, hardware)
+    for name, buffer in network.named_buffers():
+        if name.endswith("num_batches_tracked"):  # Nothing reads it, and no checkpoint holds it.
+            buffer.zero_()
     return Fitted(preprocessor, network, outputs, history=history)

@@ -1,5 +1,6 @@
 """The faults that Topwork explains, and the phrases that its messages share."""
 
+import errno
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -15,6 +16,20 @@ class Diverged(ArithmeticError):
 
 class NothingTrained(RuntimeError):
     """Every method failed."""
+
+
+class TeamBroken(OSError):
+    """Another process of the job has gone."""
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """safetensors and tokenizers say so only in words."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return error is not None and (
+        getattr(error, "errno", None) in codes
+        or any(f"(os error {code})" in str(error) for code in codes)
+        or is_disk_full(error.__cause__)
+    )
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

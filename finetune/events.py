@@ -1,6 +1,6 @@
 """How the library reports progress without printing: it emits events to whoever listens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -38,6 +38,22 @@ class Finished(Event):
 
     outcome: str | None
     has_failed: bool
+    figures: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Checked(Event):
+    """Training has been judged on the validation rows."""
+
+    step: int
+    figures: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Resumed(Event):
+    """What became of an earlier try. Unlike a notice, it is no part of the results."""
+
+    text: str
 
 
 Listener = Callable[[Event], None]

@@ -11,10 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.errors import InputError, cited, listed, quoted, suggestion
-from topwork.finetune.recipe import DateOrder, Decimal
+from topwork.finetune.recipe import DateOrder, Decimal, Kind
 
 T = TypeVar("T")
-Kind = Literal["text", "image", "number", "category", "date"]
 Modality = Literal["text", "image", "table"]
 """Columns of one modality are encoded together. Numbers, categories and dates are the table."""
 Rows = np.ndarray

@@ -211,8 +211,9 @@ class Features:
             frozen = len(backbone.blocks) - self.shelf.top_blocks(modality)
             cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
         backbone = prepacked(backbone, inputs.batch(rows[:1]), self.hardware)
-        with cache.recording(backbone) if cache else nullcontext():
-            embeddings = outputs_of(backbone, inputs, rows, self.hardware, "embedding")
+        with cache.recording(backbone) if cache else nullcontext(backbone) as network:
+            keep = cache.keep if cache else None
+            embeddings = outputs_of(network, inputs, rows, self.hardware, "embedding", keep)
         if record:
             self._frozen[self._frozen_key(modality)] = cache
         return embeddings

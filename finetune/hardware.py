@@ -3,8 +3,10 @@
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Self, get_args
 
+import joblib
 import torch
 
 from topwork.finetune.errors import InputError, listed
@@ -24,6 +26,7 @@ class Hardware:
         for option, value, kind in options:
             if value not in get_args(kind):
                 raise InputError(f"--{option} cannot be {value}. Use {listed(get_args(kind))}.")
+        _use_only_allotted_cores()
         if precision == "int8":
             if device not in ("auto", "cpu"):
                 raise InputError("--precision int8 runs on the CPU. Leave out --device.")
@@ -65,6 +68,13 @@ def keep_fewer_kernels() -> None:
     """
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+
+
+@cache
+def _use_only_allotted_cores() -> None:
+    """PyTorch does not look at a container's quota."""
+    if (allotted := joblib.cpu_count()) < torch.get_num_threads():
+        torch.set_num_threads(allotted)
 
 
 def _fastest(device: str) -> str:

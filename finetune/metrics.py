@@ -30,3 +30,7 @@ def title(metric: str) -> str:
     """One of several quantities has its own scores, such as "rmse:price"."""
     name, _, quantity = metric.partition(":")
     return (SHARES | FITS | ERRORS)[name] + (f" of {quantity}" if quantity else "")
+
+
+def name_of(typed: str) -> str:
+    return typed.lower().replace("-", "_")

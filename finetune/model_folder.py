@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -46,8 +47,7 @@ def load(folder: Path, builders: Mapping[str, Build], hardware: Hardware) -> Mod
                 f"{folder} is a model of format {manifest['format']}, and this Topwork reads "
                 f"up to format {FORMAT}. Upgrade Topwork."
             )
-        found = checksums(folder)
-        if changed := [name for name, sum_ in manifest["files"].items() if found.get(name) != sum_]:
+        if changed := _changed_files(folder, manifest):
             raise ValueError(f"{changed[0]} is missing or changed")
         return _read(folder, manifest, builders[manifest["method"]], hardware)
     except InputError:
@@ -56,6 +56,12 @@ def load(folder: Path, builders: Mapping[str, Build], hardware: Hardware) -> Mod
         raise InputError(
             f"The model in {folder} is damaged ({first_line(error)}). Copy or train it again."
         ) from error
+
+
+def is_whole(folder: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return not _changed_files(folder, json.loads((folder / MANIFEST).read_bytes()))
+    return False
 
 
 def task_in(folder: Path) -> tasks.Task:
@@ -67,6 +73,11 @@ def task_in(folder: Path) -> tasks.Task:
 def inputs_in(folder: Path) -> dict[str, str]:
     """The kind of each column that it reads."""
     return dict(json.loads((folder / MANIFEST).read_bytes())["columns"]["inputs"])
+
+
+def _changed_files(folder: Path, manifest: Settings) -> list[str]:
+    found = checksums(folder)
+    return [name for name, checksum in manifest["files"].items() if found.get(name) != checksum]
 
 
 def _write(model: Model, folder: Path) -> None:

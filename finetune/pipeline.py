@@ -119,5 +119,7 @@ class Pipeline:
             return self.network
         if not self._twin:
             twin = prepacked(encoders, inputs.batch(np.arange(1)), self.hardware)
-            self._twin.append(Network(twin, self.network.head))
+            self._twin.append(
+                self.network if twin is encoders else Network(twin, self.network.head)
+            )
         return self._twin[0]

@@ -1,16 +1,19 @@
 """Every training option, declared once. Flags, keywords and the saved JSON derive from here."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from topwork.finetune.errors import InputError, suggestion
+from topwork.finetune.errors import InputError, listed, suggestion
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 ScoringPrecision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+Kind = Literal["text", "image", "number", "category", "date"]
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 
@@ -47,12 +50,44 @@ def _split_at_commas(value: object) -> object:
     return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
 
 
+def bounds_in(text: str | None) -> tuple[float | None, float | None]:
+    try:
+        first, second = ("," if text is None else text).split(",")
+        low, high = float(first.strip() or "-inf"), float(second.strip() or "inf")
+    except ValueError:
+        low = high = math.nan
+    if not low < high:
+        raise ValueError('give LOW,HIGH, such as "0,5" or "1,"')
+    return (low if math.isfinite(low) else None), (high if math.isfinite(high) else None)
+
+
+def _as_bounds(text: str | None) -> str | None:
+    bounds_in(text)
+    return text
+
+
+def _as_kind(statement: str) -> str:
+    name, _, kind = statement.rpartition("=")
+    if not name or kind not in get_args(Kind):
+        raise ValueError(f"give COLUMN= and one of {listed(get_args(Kind))}")
+    return statement
+
+
+def _as_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"it is not a regular expression ({error})") from None
+    return text
+
+
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Floor = Annotated[float, Field(gt=0, le=1)]
 Typed = Annotated[str | None, BeforeValidator(_as_typed)]
 Strength = Annotated[float, Field(ge=0)]
 Repeatable = Annotated[tuple[str, ...], BeforeValidator(_as_sequence)]
+Statement = Annotated[str, AfterValidator(_as_kind)]
 CommaSeparated = BeforeValidator(_split_at_commas)
 
 
@@ -73,7 +108,7 @@ class Recipe(BaseModel):
     """A column to learn from; repeatable. Default: all but identifiers and copies of the label."""
     ignore: Repeatable = ()
     """A column never to learn from; repeatable."""
-    kind: Repeatable = ()
+    kind: Annotated[tuple[Statement, ...], BeforeValidator(_as_sequence)] = ()
     """COLUMN=KIND reads a column as text, image, number, category or date; repeatable."""
     weight: str | None = None
     """A column that says how much each row counts, in training and in the scores."""
@@ -96,12 +131,12 @@ class Recipe(BaseModel):
     """Make every class count the same in training, however few rows it has."""
     loss: Literal["l2", "l1", "huber"] | None = None
     """For quantities. l1 and huber are swayed less by outliers. Default: l2."""
-    bounds: Typed = None
+    bounds: Annotated[Typed, AfterValidator(_as_bounds)] = None
     """LOW,HIGH keeps predicted quantities in range. Either may be left out, as in "1,"."""
 
     group: str | None = None
     """Rows that share a value in this column stay on one side of the split."""
-    group_pattern: str | None = None
+    group_pattern: Annotated[str, AfterValidator(_as_pattern)] | None = None
     """Images whose paths give the same match of this regular expression stay on one side."""
     time: str | None = None
     """Validate and test on the rows that are newest by this column."""
@@ -170,6 +205,10 @@ class Recipe(BaseModel):
     """Where to compute. auto takes a GPU when there is one."""
     precision: Precision = "auto"
     """The backbone's arithmetic. auto takes bf16 or fp16 where the hardware is faster with it."""
+    devices: Count = 1
+    """Share the work among this many GPUs of this machine, or processes on its CPU."""
+    track: Literal["tensorboard", "mlflow", "wandb"] | None = None
+    """Log the training curves and the scores to this tracker too."""
 
     @classmethod
     def from_options(cls, options: Mapping[str, object]) -> Self:
@@ -178,6 +217,10 @@ class Recipe(BaseModel):
             return cls.model_validate({_keyword(name): value for name, value in options.items()})
         except ValidationError as error:
             raise InputError(explain(error)) from None
+
+
+UNSEEN_IN_RESULTS = {"devices", "track"}
+"""A stopped run can go on with other values of these."""
 
 
 def explain(error: ValidationError, known: Sequence[str] = tuple(Recipe.model_fields)) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from topwork.finetune import deadline
+from topwork.finetune import deadline, team
 from topwork.finetune.data import labelled
 from topwork.finetune.errors import InputError, first_line, quoted
 from topwork.finetune.events import collecting_notices
@@ -16,7 +16,7 @@ from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
 from topwork.service import methods
-from topwork.service.comparison import evaluation, folder, timetable
+from topwork.service.comparison import evaluation, folder, journal, timetable, tracking
 from topwork.service.comparison.results import Evaluation, Plan, Results
 from topwork.service.comparison.study import Study
 from topwork.service.report import terminal, writing
@@ -79,12 +79,15 @@ def compare(
         planned = study.plan(notices)
         if not quiet:
             terminal.show_plan(planned)
-        study.prepare(_path(against), folder.kept_setup(path, planned))
         with folder.drafting(path, overwrite=overwrite) as draft:
-            if recipe.time_limit:
-                folder.keep_setup(path, planned, study.setup)
-            results = study.run(draft, notices)
-            writing.finish(draft, results)
+            setup = journal.begin(draft, study.identity(), overwrite=overwrite)
+            if not (draft / folder.RESULTS).exists():
+                with team.of(recipe.devices, study.hardware):
+                    study.prepare(_path(against), setup)
+                    journal.keep_setup(draft, study.setup)
+                    with tracking.tracked(recipe, path):
+                        writing.finish(draft, study.run(draft, notices))
+    results = folder.read_results(path)
     if not quiet:
         terminal.show_results(results, path)
     return Run(path, results)
@@ -153,6 +156,7 @@ def _prepare(
     data: object, validation: object, test: object, unlabelled: object, recipe: Recipe
 ) -> Study:
     hardware = Hardware.choose(recipe.device, recipe.precision)
+    tracking.check(recipe)
     rows = labelled.prepare(data, recipe, validation=validation, test=test)
     names = methods.to_run(recipe.methods, rows.roles)
     if unlabelled is not None:

@@ -7,12 +7,13 @@ from typing import Literal
 
 import pyarrow as pa
 
+from topwork.finetune import team
 from topwork.finetune.data import in_memory, sources
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError
 from topwork.finetune.examples import Kind
 from topwork.finetune.model import Model
-from topwork.finetune.recipe import Device, ScoringPrecision
+from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
 from topwork.service import methods
 from topwork.service.batch import embedding
 from topwork.service.batch.job import Job, Work, check_output
@@ -32,6 +33,7 @@ def predict(
     top_k: int | None = None,
     min_confidence: float | None = None,
     keep: str | Sequence[str] = (),
+    devices: int = 1,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> pa.Table | Labelled:
@@ -44,7 +46,7 @@ def predict(
         )
         return work, _stream(data, loaded.roles.inputs)
 
-    return _run(prepare, data, out, keep, overwrite, quiet)
+    return _run(prepare, data, out, keep, devices, overwrite, quiet)
 
 
 def embed(
@@ -56,6 +58,7 @@ def embed(
     keep: str | Sequence[str] = (),
     device: Device = "auto",
     precision: ScoringPrecision = "auto",
+    devices: int = 1,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> pa.Table | Labelled:
@@ -75,7 +78,7 @@ def embed(
         )
         return work, _stream(data, work.pipeline.roles.inputs)
 
-    return _run(prepare, data, out, keep, overwrite, quiet)
+    return _run(prepare, data, out, keep, devices, overwrite, quiet)
 
 
 def export(
@@ -102,14 +105,17 @@ def _run(
     data: object,
     out: StrPath | None,
     keep: str | Sequence[str],
+    devices: int,
     overwrite: bool,
     quiet: bool,
 ) -> pa.Table | Labelled:
     if path := Path(out).expanduser() if out else None:
         check_output(path, data, overwrite=overwrite)
     with showing_progress(quiet=quiet):
-        job = Job(*prepare(), _names(keep))
-        return job.to_file(path) if path else job.to_table()
+        work, stream = prepare()
+        job = Job(work, stream, _names(keep))
+        with team.of(Recipe.from_options({"devices": devices}).devices, work.pipeline.hardware):
+            return job.to_file(path) if path else job.to_table()
 
 
 def _stream(data: object, inputs: Mapping[str, Kind]) -> Stream:

@@ -49,6 +49,22 @@ class TopBlocks(nn.Module):
         return hidden if self.extra_outputs is None else (hidden, *[None] * self.extra_outputs)
 
 
+class _Recording(nn.Module):
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        return self.backbone(batch), batch.source, vars(_this_thread).pop("hidden")
+
+
+_this_thread = threading.local()
+
+
+def _note_hidden(block: nn.Module, args: tuple[Tensor]) -> None:
+    _this_thread.hidden = args[0]
+
+
 @dataclass
 class FrozenOutputs(Inputs):
     """Inputs together with the frozen blocks' output for each token or picture."""
@@ -89,21 +105,13 @@ class FrozenOutputs(Inputs):
         return None if store is None else cls(inputs, backbone, frozen, extra_outputs, store)
 
     @contextmanager
-    def recording(self, backbone: Backbone) -> Iterator[None]:
-        """Fill the cache from whatever batches this twin of the backbone embeds meanwhile."""
-        own = threading.local()
+    def recording(self, backbone: Backbone) -> Iterator[nn.Module]:
+        """This twin of the backbone, made to return the arguments of `keep` too."""
+        with backbone.blocks[self.frozen].register_forward_pre_hook(_note_hidden):
+            yield _Recording(backbone)
 
-        def note(_: nn.Module, args: tuple[Batch]) -> None:
-            own.source = args[0].source
-
-        def record(_: nn.Module, args: tuple[Tensor]) -> None:
-            self.store[own.source] = args[0]
-
-        with (
-            backbone.register_forward_pre_hook(note),
-            backbone.blocks[self.frozen].register_forward_pre_hook(record),
-        ):
-            yield
+    def keep(self, source: Tensor, hidden: Tensor) -> None:
+        self.store[source] = hidden
 
     @property
     def is_padded(self) -> bool:

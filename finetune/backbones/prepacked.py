@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from topwork.finetune import team
 from topwork.finetune.backbones.folding import fold_for_good
 from topwork.finetune.encoding.inputs import Batch
 from topwork.finetune.hardware import Hardware
@@ -23,7 +24,7 @@ NO_ACTIVATION: tuple[object, ...] = ("none", [], "")
 @torch.no_grad()
 def prepacked(encoder: M, trial: Batch, hardware: Hardware) -> M:
     """A twin that gives what autocast would. On other hardware, the encoder itself."""
-    if not hardware.is_native_cpu_bf16:
+    if not hardware.is_native_cpu_bf16 or team.size() > 1:  # Such weights cannot be sent.
         return encoder
     twin = _sharing_weights(encoder).eval()
     if not fold_for_good(twin, trial):

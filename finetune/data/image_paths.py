@@ -63,10 +63,7 @@ def as_cells(examples: Examples, name: str) -> pa.Array:
 
 def groups(paths: pa.ChunkedArray, pattern: str) -> pa.Array:
     """What the pattern's groups match in each path, or the whole match if it has no group."""
-    try:
-        search = re.compile(pattern).search
-    except re.error as error:
-        raise InputError(f"--group-pattern is not a regular expression: {error}.") from None
+    search = re.compile(pattern).search
 
     def group(path: str) -> str:
         match = search(_native(path))

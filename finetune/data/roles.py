@@ -1,7 +1,7 @@
 """Decide which columns are predicted, which are learnt from, and which are left alone."""
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -105,16 +105,8 @@ def _sample(examples: Examples) -> pa.Table:
 
 
 def _stated_kinds(examples: Examples, recipe: Recipe) -> dict[str, Kind]:
-    known: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
-    stated = {}
-    for statement in recipe.kind:
-        name, _, kind = statement.rpartition("=")
-        if not name or kind not in known:
-            raise InputError(
-                f"--kind cannot be {statement}. Give COLUMN= and one of {listed(known)}."
-            )
-        stated[examples.require(name)] = known[kind]
-    return stated
+    statements = (statement.rpartition("=") for statement in recipe.kind)
+    return {examples.require(name): cast(Kind, kind) for name, _, kind in statements}
 
 
 def _examine(name: str, examples: Examples, sample: pa.Table) -> kinds.Finding:

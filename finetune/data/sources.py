@@ -1,6 +1,5 @@
 """One `read` for every source of rows."""
 
-import errno
 import os
 import zipfile
 from collections import Counter
@@ -29,7 +28,15 @@ from topwork.finetune.data import (
 from topwork.finetune.data.cells import is_string, mask_of, tidy
 from topwork.finetune.data.files import MOST_CELL_CHARACTERS, File, check_width
 from topwork.finetune.data.streams import Stream
-from topwork.finetune.errors import InputError, counted, first_line, listed, quoted, suggestion
+from topwork.finetune.errors import (
+    InputError,
+    counted,
+    first_line,
+    is_disk_full,
+    listed,
+    quoted,
+    suggestion,
+)
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples
 
@@ -103,7 +110,7 @@ def _explaining_faults(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError, pa.ArrowException, *archives.FAULTS) as error:
-        if getattr(error, "errno", None) == errno.ENOSPC:
+        if is_disk_full(error):
             raise OSError(
                 f"There is no room to unpack {name}. Make some, or set TMPDIR."
             ) from error
@@ -133,7 +140,7 @@ def _read_file(file: File) -> Stream:
         return _from(file, _read_file(archives.decompressed(file)))
     if ending == ".zip":
         with zipfile.ZipFile(file.path) as archive:
-            if not _shards_among(archive.namelist()):
+            if not _tables_among(archive.namelist(), file):
                 archives.check_size(file, sum(member.file_size for member in archive.infolist()))
                 return Stream.of(image_folders.read_zip(file.path))
     if ending in (".zip", ".tar"):
@@ -154,7 +161,7 @@ def _read_folder(folder: File) -> Stream:
     if data_sets.is_saved_in(folder.path):
         return Stream.of(_checked(data_sets.read_saved(folder.path, folder.name, folder.sheet)))
     files, folders = image_folders.walk(folder.path)
-    return _read_files(folder, folder.name, files, folders, _shards_among(files))
+    return _read_files(folder, folder.name, files, folders, _tables_among(files, folder))
 
 
 def _read_matches(source: File, names: Sequence[str]) -> Stream:
@@ -174,7 +181,7 @@ def _read_matches(source: File, names: Sequence[str]) -> Stream:
             f"{source.name} has both images, such as {pictures[0]}, and other files, such as "
             f"{tables[0]}. Name only one kind."
         )
-    tables += _shards_among(files.keys() - set(named))
+    tables += _tables_among(files.keys() - set(named), source)
     return _read_files(source, os.path.relpath(root), files, [], tables)
 
 
@@ -195,11 +202,10 @@ def _read_files(
     return Stream.of(shards.join(source.name, {path: each.whole() for path, each in read.items()}))
 
 
-def _shards_among(paths: Collection[str]) -> list[str]:
-    """Beside images, tables are only notes. So are .txt files anywhere."""
+def _tables_among(paths: Collection[str], source: File) -> list[str]:
+    """Beside images, tables are only notes, unless one of them is all that could give labels."""
     paths = [path for path in paths if not image_folders.is_clutter(path)]
-    if any(path.lower().endswith(images.ENDINGS) for path in paths):
-        return []
+    albums = {PurePath(path).parent for path in paths if path.lower().endswith(images.ENDINGS)}
 
     def is_table(path: PurePath) -> bool:
         ending = (PurePath(path.stem) if path.suffix in archives.OPENERS else path).suffix
@@ -207,7 +213,9 @@ def _shards_among(paths: Collection[str]) -> list[str]:
             ending in TABLE_READERS and ending != ".txt" and not path.name.startswith(("_", "~$"))
         )
 
-    return sorted((path for path in paths if is_table(PurePath(path.lower()))), key=shards.in_order)
+    tables = [path for path in paths if is_table(PurePath(path.lower()))]
+    gives_labels = len(albums) == len(tables) == 1 and not source.is_streamed
+    return sorted(tables, key=shards.in_order) if gives_labels or not albums else []
 
 
 def _checked(examples: Examples) -> Examples:

@@ -132,14 +132,15 @@ def typical_side(table: pa.Table) -> int:
 
 def _random_warps(count: int, noise: Noise) -> Tensor:
     """By default a picture only shrinks and moves within its frame, so that none of it is lost."""
-    rng = noise.rng
+    # Drawn row by row, so that a batch is the same whether it is made whole or in pieces.
+    size, place, mirror = np.split(noise.rng.random((count, 5)), [2, 4], axis=1)
     if noise.augment:
-        area = rng.uniform(SMALLEST_CROP_AREA, 1, count)
-        aspect = (4 / 3) ** rng.uniform(-1, 1, count)
+        area = SMALLEST_CROP_AREA + (1 - SMALLEST_CROP_AREA) * size[:, 0]
+        aspect = (4 / 3) ** (2 * size[:, 1] - 1)
         view = np.sqrt(np.stack([area * aspect, area / aspect], 1)).clip(max=1)
     else:
-        view = 1 / rng.uniform(SMALLEST_SHRINK, 1, (count, 2))
-    shift = rng.uniform(-1, 1, (count, 2)) * abs(1 - view)
+        view = 1 / (SMALLEST_SHRINK + (1 - SMALLEST_SHRINK) * size)
+    shift = (2 * place - 1) * abs(1 - view)
     if noise.augment:
-        view[:, 0] *= rng.choice([-1, 1], count)
+        view[:, :1] *= np.where(mirror < 0.5, -1, 1)
     return torch.from_numpy(np.stack([view, shift], axis=2)).float()

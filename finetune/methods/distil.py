@@ -18,7 +18,7 @@ from topwork.finetune.network import Head, LinearHead, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Judgement, Task, Truth
 from topwork.finetune.training.inference import outputs_of
-from topwork.finetune.training.lesson import Lesson
+from topwork.finetune.training.lesson import Lesson, Loss
 from topwork.finetune.training.loop import train
 from topwork.finetune.training.schedule import Schedule
 
@@ -49,8 +49,10 @@ class Imitation(Lesson):
     real: Lesson
     weights_of_errors: Tensor
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs - targets).square() @ self.weights_of_errors
+    @property
+    def loss(self) -> Loss:
+        weights = self.weights_of_errors
+        return lambda outputs, targets: (outputs - targets).square() @ weights.to(outputs.device)
 
     @property
     def emphasised(self) -> Truth:

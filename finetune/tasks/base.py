@@ -97,7 +97,7 @@ class Task(ABC):
 
     @classmethod
     def chosen_metric(cls, recipe: Recipe, default: str) -> str:
-        metric = (recipe.metric or default).lower().replace("-", "_")
+        metric = metrics.name_of(recipe.metric or default)
         if metric not in cls.METRICS:
             known = listed(cls.METRICS, len(cls.METRICS))
             raise InputError(f"--metric cannot be {recipe.metric} for this target. Use {known}.")

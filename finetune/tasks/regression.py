@@ -1,6 +1,5 @@
 """One or several quantities for each row, each with a prediction interval."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
@@ -14,7 +13,7 @@ from torch.nn import functional
 from topwork.finetune.data import numbers
 from topwork.finetune.errors import InputError, counted, quoted, roughly
 from topwork.finetune.examples import Examples, Roles
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.recipe import Recipe, bounds_in
 from topwork.finetune.tasks.base import Scores, Task, Truth, ratio
 
 COVERAGE = 0.9
@@ -72,7 +71,7 @@ class Regression(Task):
     @classmethod
     def from_labels(cls, labels: np.ndarray, columns: Sequence[str], recipe: Recipe) -> Self:
         values, error = matrix_of(labels), recipe.loss or "l2"
-        low, high = _bounds(recipe.bounds)
+        low, high = bounds_in(recipe.bounds)
         check_values(values, columns, low, high, "Correct it, or widen --bounds.")
         centres, scales = values.mean(0), values.std(0)
         if error != "l2":  # The outliers that these losses are for would set the scale.
@@ -262,19 +261,6 @@ def check_values(
             raise InputError(f"Every training row has the same {quoted([name])}. Add other rows.")
         if len(outside := column[column != column.clip(low, high)]):
             raise InputError(f'"{name}" holds {outside[0]:g}, which is out of range. {advice}')
-
-
-def _bounds(text: str | None) -> tuple[float | None, float | None]:
-    if text is None:
-        return None, None
-    try:
-        first, second = text.split(",")
-        low, high = float(first.strip() or "-inf"), float(second.strip() or "inf")
-    except ValueError:
-        low = high = math.nan
-    if not low < high:
-        raise InputError(f'--bounds cannot be {text}. Give LOW,HIGH, such as "0,5" or "1,".')
-    return (low if math.isfinite(low) else None), (high if math.isfinite(high) else None)
 
 
 def _reach(half_widths: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from topwork.finetune import deadline
+from topwork.finetune import deadline, team
 from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.backbones.frozen import TopBlocks
-from topwork.finetune.encoding.inputs import Inputs, moved
+from topwork.finetune.encoding.inputs import Batch, Inputs, moved
 from topwork.finetune.errors import Diverged
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Rows
@@ -40,29 +42,44 @@ def outputs_of(
     rows: Rows,
     hardware: Hardware,
     stage: str | None = None,
+    keep: Callable[..., None] | None = None,
 ) -> Tensor:
-    """The outputs in the order of `rows`, in fp32 on the CPU."""
+    """The outputs in the order of `rows`, in fp32 on the CPU.
+
+    Of a network that returns a tuple they are the first part, and `keep` is given the others.
+    """
     if network.training:
         network.eval()
     most_rows = MOST_BATCH_ROWS if inputs.can_pad else 1
     batches = longest_first(inputs.sizes[rows], batch_tokens(hardware), most_rows)
-
-    def run(places: Rows) -> Tensor:
-        with torch.no_grad(), hardware.autocast():
-            return _forward(network, inputs, rows[places], hardware)
-
     outputs = None
-    with _mapping(_lanes(network, hardware, len(batches))) as mapped:
-        results = mapped(run, batches)
-        for places in tracked(stage, batches) if stage else batches:
-            deadline.check()
-            some = next(results)
-            if outputs is None:
-                outputs = torch.empty(len(rows), some.shape[1])
-            outputs[places] = some
+    with shared_out(network, hardware) if batches[1:] else nullcontext():
+        processes = team.size_for(network)
+        team.update(network)
+        chosen = [rows[places] for places in batches]
+        rounds = [chosen[first : first + processes] for first in range(0, len(chosen), processes)]
+        with _mapping(_lanes(network, hardware, len(rounds)) if processes == 1 else 1) as mapped:
+            run = partial(_forward, network, inputs, hardware, keep)
+            results = chain.from_iterable(mapped(run, rounds))
+            for places in tracked(stage, batches) if stage else batches:
+                deadline.check()
+                some = next(results)
+                if outputs is None:
+                    outputs = torch.empty(len(rows), some.shape[1])
+                outputs[places] = some
     if outputs is None or not outputs.isfinite().all():
         raise Diverged(f"its outputs are not finite numbers in {hardware.precision}")
     return outputs
+
+
+def shared_out(network: nn.Module, hardware: Hardware) -> AbstractContextManager[None]:
+    """With any other processes of the job, if it has a backbone and so is worth the traffic."""
+    is_worth_it = team.size() > 1 and _has(network, Backbone)
+    return team.sharing(network, hardware) if is_worth_it else nullcontext()
+
+
+def _has(network: nn.Module, kind: type) -> bool:
+    return any(isinstance(module, kind) for module in network.modules())
 
 
 def _lanes(network: nn.Module, hardware: Hardware, batches: int) -> int:
@@ -70,15 +87,13 @@ def _lanes(network: nn.Module, hardware: Hardware, batches: int) -> int:
     most = min(batches, torch.get_num_threads())
     if most == 1 or hardware.precision == "int8":
         return most
-    kinds = {type(module) for module in network.modules()}
-    has_backbone = any(issubclass(kind, Backbone) for kind in kinds)
     # TopBlocks rewires its backbone during each call.
-    can_share = hardware.device.type == "cpu" and has_backbone and TopBlocks not in kinds
-    return min(most, MOST_LANES) if can_share else 1
+    can_share = _has(network, Backbone) and not _has(network, TopBlocks)
+    return min(most, MOST_LANES) if can_share and hardware.device.type == "cpu" else 1
 
 
 @contextmanager
-def _mapping(lanes: int) -> Iterator[Callable[..., Iterator[Tensor]]]:
+def _mapping(lanes: int) -> Iterator[Callable[..., Iterator[list[Tensor]]]]:
     if lanes <= 1:
         yield map
         return
@@ -91,14 +106,35 @@ def _mapping(lanes: int) -> Iterator[Callable[..., Iterator[Tensor]]]:
         torch.set_num_threads(cores)  # The workers have also set what new threads start with.
 
 
-def _forward(network: nn.Module, inputs: Inputs, rows: Rows, hardware: Hardware) -> Tensor:
-    """A batch that does not fit in memory is run in halves."""
+def _forward(
+    network: nn.Module,
+    inputs: Inputs,
+    hardware: Hardware,
+    keep: Callable[..., None] | None,
+    batches: list[Rows],
+) -> list[Tensor]:
+    """One batch for each process. One that does not fit in memory is run here, in halves."""
     try:
-        outputs: Tensor = network(moved(inputs.batch(rows), hardware.device))
-        return outputs.float().cpu()
+        works = [partial(_pass, inputs.batch(rows), hardware) for rows in batches]
+        results = team.run(network, works)
     except (RuntimeError, MemoryError) as error:
-        if not memory.ran_out(error) or len(rows) == 1:
+        if not memory.ran_out(error) or sum(map(len, batches)) == 1:
             raise
-    return torch.cat(
-        [_forward(network, inputs, half, hardware) for half in np.array_split(rows, 2)]
-    )
+    else:
+        for _, *others in results:
+            if keep:
+                keep(*others)
+        return [outputs for outputs, *_ in results]
+    again = partial(_forward, network, inputs, hardware, keep)
+    return [
+        torch.cat([again([half])[0] for half in np.array_split(rows, 2) if len(half)])
+        for rows in batches
+    ]
+
+
+@torch.no_grad()
+def _pass(batch: Batch, hardware: Hardware, network: nn.Module) -> tuple[Tensor, ...]:
+    with hardware.autocast():
+        result = network(moved(batch, hardware.device))
+    outputs, *others = result if isinstance(result, tuple) else [result]
+    return outputs.float().cpu(), *others

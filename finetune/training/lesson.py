@@ -1,6 +1,6 @@
 """What a method is asked to learn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar, cast
@@ -15,6 +15,8 @@ from topwork.finetune.hardware import Hardware
 from topwork.finetune.tasks import Judgement, Task, Truth
 
 T = TypeVar("T")
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From outputs and targets, that of each row."""
 LABEL_SMOOTHING = 0.1
 
 
@@ -48,9 +50,11 @@ class Lesson:
     def validation(self) -> Truth:
         return self.truth.take(self.split.validation)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Of each row, for training by gradient steps."""
-        return self.task.loss(outputs, targets, LABEL_SMOOTHING)
+    @property
+    def loss(self) -> Loss:
+        """For training by gradient steps. It is sent to other processes, so it holds no rows."""
+        task = self.task
+        return lambda outputs, targets: task.loss(outputs, targets, LABEL_SMOOTHING)
 
     def constant_output(self) -> Tensor:
         return self.task.constant_output(self.training)

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,19 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 
-from topwork.finetune.encoding.inputs import Inputs, Noise, moved
+from topwork.finetune import team
+from topwork.finetune.encoding.inputs import Batch, Inputs, Noise, moved
 from topwork.finetune.errors import Diverged
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import Recipe
+from topwork.finetune.records import Record
 from topwork.finetune.tasks import Truth
 from topwork.finetune.training import memory
+from topwork.finetune.training.inference import shared_out
+from topwork.finetune.training.lesson import Loss
 from topwork.finetune.training.schedule import Schedule
 
 MOST_GRADIENT_NORM = 1.0
@@ -33,7 +38,7 @@ class Stepper:
     def __init__(
         self,
         network: Network,
-        loss: Callable[[Tensor, Tensor], Tensor],
+        loss: Loss,
         schedule: Schedule,
         recipe: Recipe,
         hardware: Hardware,
@@ -50,9 +55,14 @@ class Stepper:
         self._averages = [each.detach().clone() for each in self.state]
         self._rows_at_once, self._is_checkpointing = schedule.batch_size, False
         self._loss = torch.zeros((), device=hardware.device)
-        self._steps = self._rows = 0
+        self.steps = self._rows = 0
         optimizer = torch.optim.AdamW(_groups(shares, recipe.weight_decay), fused=True)
         self._optimizer = self._accelerator.prepare_optimizer(optimizer, device_placement=False)
+
+    def sharing(self) -> AbstractContextManager[None]:
+        """Not where BatchNorm learns its statistics, which need the whole batch."""
+        learns_statistics = len(self.state) > len(self.weights)
+        return nullcontext() if learns_statistics else shared_out(self._network, self._hardware)
 
     def step(self, inputs: Inputs, truth: Truth, rows: Rows, noise: Noise | None = None) -> None:
         """If memory runs out, the same step is taken again in a way that needs less."""
@@ -67,14 +77,14 @@ class Stepper:
             memory.release()
         self._accelerator.clip_grad_norm_(self.weights, MOST_GRADIENT_NORM)
         for group in self._optimizer.param_groups:
-            group["lr"] = group["share"] * self._schedule.rate_at(self._steps)
+            group["lr"] = group["share"] * self._schedule.rate_at(self.steps)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._steps += 1
+        self.steps += 1
         self._add_to_average()
         self._loss += loss
         self._rows += len(rows)
-        if self._steps % STEPS_BETWEEN_LOSS_READS == 0:
+        if self.steps % STEPS_BETWEEN_LOSS_READS == 0:
             self._checked_loss()
 
     def take_loss(self) -> float:
@@ -93,20 +103,62 @@ class Stepper:
         finally:
             self._swap()
 
+    def record(self) -> Record:
+        tensors = {"loss": self._loss, "random": torch.get_rng_state()}
+        if self._hardware.is_cuda:
+            tensors["cuda_random"] = torch.cuda.get_rng_state()
+        for number, (weight, average) in enumerate(zip(self.state, self._averages, strict=True)):
+            own = {"weight": weight, "average": average, **self._optimizer.state.get(weight, {})}
+            tensors |= {f"{name}.{number}": each for name, each in own.items()}
+        scaler = self._accelerator.scaler
+        counts = self.steps, self._rows, self._rows_at_once, self._is_checkpointing
+        return Record(tensors, {"counts": counts, "scaler": scaler and scaler.state_dict()})
+
+    @torch.no_grad()
+    def restore(self, saved: Record) -> None:
+        tensors, values = saved
+        self.steps, self._rows, self._rows_at_once, self._is_checkpointing = values["counts"]
+        self._loss.copy_(tensors["loss"])
+        torch.set_rng_state(tensors["random"])
+        if self._hardware.is_cuda:
+            torch.cuda.set_rng_state(tensors["cuda_random"])
+        if self._accelerator.scaler:
+            self._accelerator.scaler.load_state_dict(values["scaler"])
+        for number, (weight, average) in enumerate(zip(self.state, self._averages, strict=True)):
+            weight.copy_(tensors[f"weight.{number}"])
+            average.copy_(tensors[f"average.{number}"])
+            if f"step.{number}" in tensors:  # The fused kernel needs the weight's own layout.
+                self._optimizer.state[weight] = {
+                    name: torch.empty_like(weight).copy_(tensors[f"{name}.{number}"])
+                    for name in ("exp_avg", "exp_avg_sq")
+                } | {"step": tensors[f"step.{number}"].to(weight.device, copy=True)}
+
     def _backward(self, inputs: Inputs, truth: Truth, rows: Rows, noise: Noise | None) -> Tensor:
         """Add up the gradients of the batch's pieces, and return their loss."""
-        device, total = self._hardware.device, torch.zeros_like(self._loss)
-        for start in range(0, len(rows), self._rows_at_once):
-            piece = rows[start : start + self._rows_at_once]
-            saving = memory.checkpointing(self._network) if self._is_checkpointing else None
-            with self._accelerator.autocast(), saving or nullcontext():
-                outputs = self._network(moved(inputs.batch(piece, noise), device))
-            targets, weights = moved(truth.take(piece), device)
-            loss = weights @ self._losses(outputs, targets)
-            # Dividing by the full batch size gives the rows of a short last batch no extra weight.
-            share = loss / self._schedule.batch_size
-            self._accelerator.backward(share if start else share + self._penalty())
-            total += loss.detach()
+        network, total = self._network, torch.zeros_like(self._loss)
+        processes, scaler = team.size_for(network), self._accelerator.scaler
+        size = min(self._rows_at_once, math.ceil(len(rows) / processes))
+        pieces = [rows[start : start + size] for start in range(0, len(rows), size)]
+        # Dividing by the full batch size gives the rows of a short last batch no extra weight.
+        share = torch.full_like(total, 1 / self._schedule.batch_size)
+        learn = partial(
+            _add_gradient,
+            loss=self._losses,
+            factor=scaler.scale(share) if scaler else share,
+            hardware=self._hardware,
+            is_checkpointing=self._is_checkpointing,
+        )
+        team.update(network)
+        for first in range(0, len(pieces), processes):
+            works = [
+                partial(learn, inputs.batch(piece, noise), truth.take(piece))
+                for piece in pieces[first : first + processes]
+            ]
+            for loss in team.run(network, works):
+                total += loss.to(total.device)
+        team.add_gradients(network)
+        if isinstance(penalty := self._penalty(), Tensor):
+            self._accelerator.backward(penalty)
         return total
 
     def _economise(self) -> bool:
@@ -127,13 +179,13 @@ class Stepper:
 
     @torch.no_grad()
     def _add_to_average(self) -> None:
-        share = (AVERAGING_POWER + 1) / (AVERAGING_POWER + self._steps)
+        share = (AVERAGING_POWER + 1) / (AVERAGING_POWER + self.steps)
         torch._foreach_lerp_(self._averages, self.state, share)
 
     def _checked_loss(self) -> float:
         if not math.isfinite(loss := self._loss.item()):
             raise Diverged(
-                f"its loss was NaN by step {self._steps} in {self._hardware.precision}; "
+                f"its loss was NaN by step {self.steps} in {self._hardware.precision}; "
                 "try a lower --learning-rate"
             )
         return loss
@@ -147,6 +199,24 @@ class Stepper:
             if weight.ndim > 1 and self._recipe.l2:
                 penalty += self._recipe.l2 / 2 * weight.square().sum()
         return penalty
+
+
+def _add_gradient(
+    batch: Batch,
+    truth: Truth,
+    network: Network,
+    *,
+    loss: Loss,
+    factor: Tensor,
+    hardware: Hardware,
+    is_checkpointing: bool,
+) -> Tensor:
+    with hardware.autocast(), memory.checkpointing(network) if is_checkpointing else nullcontext():
+        outputs = network(moved(batch, hardware.device))
+    targets, weights = moved(truth, hardware.device)
+    total: Tensor = weights @ loss(outputs, targets)
+    total.backward(factor.to(total))
+    return total.detach()
 
 
 def _groups(shares: Mapping[Tensor, float], weight_decay: float) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Run a pipeline over a stream of any length. Reading, the network and writing overlap."""
 
-import errno
 import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -14,13 +13,15 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 import torch
 
+from topwork.finetune import team
 from topwork.finetune.data.images import IMAGE
 from topwork.finetune.data.streams import PIECE_ROWS, Stream
 from topwork.finetune.data.summary import Summary
-from topwork.finetune.errors import InputError, counted
+from topwork.finetune.errors import InputError, counted, is_disk_full
 from topwork.finetune.events import notice, stage
 from topwork.finetune.examples import Examples
 from topwork.finetune.pipeline import Encoded, Outputs, Pipeline, Selected
+from topwork.finetune.training.inference import shared_out
 from topwork.service.batch import shards, writers
 from topwork.service.batch.tally import Labelled, Tally
 
@@ -78,7 +79,7 @@ class Job:
             ):
                 return self._run(write, kept)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_disk_full(error):
                 raise
             raise OSError(
                 f"There is no room to write {out}. Make some and run the same command again: "
@@ -109,6 +110,7 @@ class Job:
         written: Future[None] | None = None
         made = (self._shard(*run, kept) for run in enumerate(self._runs()))
         with (
+            shared_out(work.pipeline.network, work.pipeline.hardware),
             stage(work.verb, self._stream.rows) as advance,
             ThreadPoolExecutor(1) as scribe,
             closing(_one_ahead(made)) as coming,
@@ -172,7 +174,7 @@ def check_output(out: Path, data: object, *, overwrite: bool) -> None:
 def _shard_rows(pipeline: Pipeline) -> int:
     modalities, has_backbone = pipeline.roles.modalities, pipeline.network.encoder
     slow = modalities.keys() if has_backbone else modalities.keys() & {"image"}
-    limits = (ROWS_OF_A_BACKBONE.get(modality, PIECE_ROWS) for modality in slow)
+    limits = (team.size() * ROWS_OF_A_BACKBONE.get(modality, PIECE_ROWS) for modality in slow)
     return max(1, min(PIECE_ROWS, MOST_OUTPUTS_OF_A_SHARD // pipeline.width, *limits))
 
 

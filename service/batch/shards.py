@@ -75,8 +75,9 @@ def kept_beside(out: Path, identity: str) -> Iterator[Shards]:
 
 def claim(claims: Path, number: int) -> bool:
     """Whether this is the first of several processes to ask for a shard."""
+    claims.mkdir(exist_ok=True)
     with suppress(FileExistsError):
-        (claims / str(number)).mkdir(parents=True)
+        (claims / str(number)).mkdir()
         return True
     return False
 

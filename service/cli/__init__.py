@@ -3,9 +3,12 @@
 import atexit
 import gc
 import io
+import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from cyclopts import CycloptsError
 from pydantic import ValidationError
@@ -23,9 +26,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # Sweeping the libraries' objects at exit would take a second.
     # A time limit counts from the start of the process, which has done nothing but compute.
     spent = time.process_time() if arguments is None else 0
+    if arguments is None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with deadline.having_spent(spent):
-            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+        with deadline.having_spent(spent), _in_any_team() as is_leader:
+            if is_leader:
+                app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except CycloptsError as error:
         cause = error.__cause__
         return _fail(explain(cause) if isinstance(cause, ValidationError) else str(error), 2)
@@ -36,6 +42,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     return 0
+
+
+def _in_any_team() -> AbstractContextManager[bool]:
+    """torchrun and accelerate launch set these."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        return nullcontext(True)
+    from topwork.finetune import team
+
+    return team.launched()
 
 
 def _fail(message: str, status: int) -> int:

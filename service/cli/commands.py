@@ -71,83 +71,61 @@ def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Option
     _train(data, files or Files(), with_only(method, _given(recipe)))
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    out: Path
+    """A .csv, .tsv, .jsonl or .parquet file."""
+    keep: tuple[str, ...] = ()
+    """An input column to copy to the output; repeatable. Default: all."""
+    overwrite: bool = False
+    """Replace the output file if it exists."""
+    device: Device = "auto"
+    """Where to compute. auto takes a GPU when there is one."""
+    devices: int = 1
+    """Share the work among this many GPUs, or processes on the CPU."""
+    precision: ScoringPrecision = "auto"
+    """auto takes bf16 or fp16 where that is faster. int8 is checked against fp32."""
+
+
 @app.command(sort_key=2)
 def predict(
     model: Path,
     /,
     *data: str,
-    out: Path,
+    batch: Batch,
     probabilities: bool = False,
     top_k: int | None = None,
     min_confidence: float | None = None,
-    keep: tuple[str, ...] = (),
-    overwrite: bool = False,
-    device: Device = "auto",
-    precision: ScoringPrecision = "auto",
 ) -> None:
     """Label new rows. If it is stopped, the same command goes on from where it was.
 
     Args:
         model: A model folder, or a run folder for its best model.
         data: A table, a folder or archive of tables or images, or a pattern such as "logs/*.csv".
-        out: A .csv, .tsv, .jsonl or .parquet file.
         probabilities: Add a p_<label> column for each class.
         top_k: Add this many of the likeliest labels, with their probabilities.
         min_confidence: Under this confidence, leave the prediction empty and give a suggestion.
-        keep: An input column to copy to the output; repeatable. Default: all.
-        overwrite: Replace the output file if it exists.
-        device: Where to compute. auto takes a GPU when there is one.
-        precision: auto takes bf16 or fp16 where that is faster. int8 is checked against fp32.
     """
-    source, loaded = _source(data), topwork.load(model, device=device, precision=precision)
-    done = topwork.predict(
-        loaded,
-        source,
-        out=out,
-        probabilities=probabilities,
-        top_k=top_k,
-        min_confidence=min_confidence,
-        keep=keep,
-        overwrite=overwrite,
-    )
-    print(f"Wrote {counted(done.rows, 'row')} to {out}, labelled by {loaded.method} ({done}).")
+    source, options = _source(data), asdict(batch)
+    loaded = topwork.load(model, device=options.pop("device"), precision=options.pop("precision"))
+    options |= {"probabilities": probabilities, "top_k": top_k, "min_confidence": min_confidence}
+    done = topwork.predict(loaded, source, **options)
+    rows = counted(done.rows, "row")
+    print(f"Wrote {rows} to {batch.out}, labelled by {loaded.method} ({done}).")
 
 
 @app.command(sort_key=5)
-def embed(
-    model: str,
-    /,
-    *data: str,
-    out: Path,
-    input: tuple[str, ...] = (),
-    keep: tuple[str, ...] = (),
-    overwrite: bool = False,
-    device: Device = "auto",
-    precision: ScoringPrecision = "auto",
-) -> None:
+def embed(model: str, /, *data: str, batch: Batch, input: tuple[str, ...] = ()) -> None:
     """Write each row's embedding. If it is stopped, the same command goes on from where it was.
 
     Args:
         model: A model or run folder, or the name or folder of a pretrained backbone.
         data: A table, a folder or archive of tables or images, or a pattern such as "logs/*.csv".
-        out: A .parquet, .jsonl, .csv or .tsv file.
         input: For a backbone, the column to embed. Default: the only one of text or images.
-        keep: An input column to copy to the output; repeatable. Default: all.
-        overwrite: Replace the output file if it exists.
-        device: Where to compute. auto takes a GPU when there is one.
-        precision: auto takes bf16 or fp16 where that is faster. int8 is checked against fp32.
     """
-    done = topwork.embed(
-        model,
-        _source(data),
-        out=out,
-        input=input,
-        keep=keep,
-        overwrite=overwrite,
-        device=device,
-        precision=precision,
-    )
-    print(f"Wrote {counted(done.rows, 'row')} to {out} ({done}).")
+    done = topwork.embed(model, _source(data), input=input, **asdict(batch))
+    print(f"Wrote {counted(done.rows, 'row')} to {batch.out} ({done}).")
 
 
 @app.command(sort_key=6)

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from topwork.finetune.errors import InputError, first_line, listed
-from topwork.service.comparison.results import FORMAT, Glimpses, Plan, Results, Setup
+from topwork.finetune.errors import InputError, first_line, is_disk_full, listed
+from topwork.service.comparison.results import FORMAT, Glimpses, Results
 
 RESULTS, SPLIT, MODELS, PREDICTIONS = "results.json", "split.csv", "models", "predictions"
 GLIMPSES, SUSPECTS = "glimpses.json", "suspects.csv"
@@ -22,7 +22,7 @@ PAIRING = f"{PREDICTIONS}/pairing.safetensors"
 REPORTS = ("report.html", "report.md")
 ENTRIES = (MODELS, PREDICTIONS, SPLIT, GLIMPSES, SUSPECTS, *REPORTS, RESULTS)
 REFIT = "refit"
-DRAFT, SETUP = ".unfinished", ".plan.json"
+DRAFT, PROGRESS, REPLACED, TRACKED = ".unfinished", "progress", "replaced", "tensorboard"
 
 
 def default_for(data: object, *, overwrite: bool) -> Path:
@@ -53,7 +53,10 @@ def check(folder: Path, *, overwrite: bool) -> None:
 
 @contextmanager
 def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yield a folder to build the run in. Its entries replace an old run's, and nothing else."""
+    """Yield a folder to build the run in, as an earlier try left it.
+
+    Its entries then replace an old run's, and nothing else.
+    """
     draft, lock = folder / DRAFT, FileLock(folder / ".lock", blocking=False)
     is_new = not folder.exists()
     try:
@@ -67,23 +70,20 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
         ) from None
     try:
         check(folder, overwrite=overwrite)
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
+        draft.mkdir(exist_ok=True)
         yield draft
-        # results.json marks a finished run, so it goes first and comes back last.
-        (folder / RESULTS).unlink(missing_ok=True)
-        for name in ENTRIES:
-            if (folder / name).exists():
-                (folder / name).rename(draft / f"old-{name}")
-            if (draft / name).exists():
-                (draft / name).rename(folder / name)
-        (folder / SETUP).unlink(missing_ok=True)
-    except InputError:
-        (folder / SETUP).unlink(missing_ok=True)  # It did not work.
+        _move_in(draft, folder)
+        shutil.rmtree(draft, ignore_errors=True)
+    except BaseException as error:
+        if not has_work(draft) and not isinstance(error, KeyboardInterrupt):
+            shutil.rmtree(draft, ignore_errors=True)
+        if is_disk_full(error):
+            raise OSError(
+                f"There is no room to write {folder}. Make some and run the same command again: "
+                "it goes on from the work that is done."
+            ) from error
         raise
     finally:
-        if _is_run(folder) or not _is_run(draft):  # Never delete the only finished run.
-            shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()
@@ -91,17 +91,22 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
             folder.rmdir()
 
 
-def keep_setup(folder: Path, plan: Plan, setup: Setup) -> None:
-    """It stays until the run has finished, so that a second try need not measure again."""
-    saved = {"for": _identity(plan), "setup": setup.model_dump()}
-    (folder / SETUP).write_text(json.dumps(saved), encoding="utf-8")
+def has_work(draft: Path) -> bool:
+    """Whether anything would be lost by starting again."""
+    return any(path.stem != "constant" for path in (draft / PROGRESS).rglob("*.safetensors"))
 
 
-def kept_setup(folder: Path, plan: Plan) -> Setup | None:
-    with suppress(OSError, ValueError, KeyError):
-        saved = json.loads((folder / SETUP).read_bytes())
-        return Setup.model_validate(saved["setup"]) if saved["for"] == _identity(plan) else None
-    return None
+def _move_in(draft: Path, folder: Path) -> None:
+    """It can be stopped anywhere and run again. results.json goes first, and comes back last."""
+    if not (cleared := draft / REPLACED / "all").exists():
+        cleared.parent.mkdir(exist_ok=True)
+        for name in reversed(ENTRIES):
+            if (folder / name).exists():
+                (folder / name).rename(cleared.with_name(name))
+        cleared.touch()
+    for name in ENTRIES:
+        if (draft / name).exists():
+            (draft / name).rename(folder / name)
 
 
 def read_results(folder: Path) -> Results:
@@ -140,10 +145,6 @@ def explaining_damage(file: Path) -> Iterator[None]:
         ) from error
 
 
-def _identity(plan: Plan) -> list[object]:
-    return [plan.data.fingerprint, plan.recipe, plan.device, plan.precision]
-
-
 def _is_run(folder: Path) -> bool:
     """Other programs write files called results.json too."""
     with suppress(OSError, ValueError, TypeError):
@@ -153,5 +154,5 @@ def _is_run(folder: Path) -> bool:
 
 
 def _entries(folder: Path) -> list[str]:
-    ours = (DRAFT, SETUP, ".lock", ".DS_Store")
+    ours = (DRAFT, TRACKED, ".lock", ".DS_Store")
     return sorted(path.name for path in folder.glob("*") if path.name not in ours)

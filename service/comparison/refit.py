@@ -1,5 +1,6 @@
 """The best method trained again on more rows, with its settings and its decision rule."""
 
+import shutil
 import time
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from topwork.finetune.errors import counted
 from topwork.finetune.events import Started, emit, notice, without_notices
 from topwork.finetune.examples import Examples
 from topwork.finetune.model import Model
+from topwork.finetune.training import checkpoints
 from topwork.service.comparison import folder
 from topwork.service.comparison.intervals import score_intervals
+from topwork.service.comparison.journal import Journal
 from topwork.service.comparison.results import Refit, Scored
 from topwork.service.comparison.runner import Comparison, recording_failure
 from topwork.service.methods import METHODS
@@ -20,7 +23,8 @@ SCORING_OVER_PREDICTING = 1.3
 
 def refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refit | None:
     emit(Started(folder.REFIT))
-    with recording_failure(out / folder.MODELS / folder.REFIT) as failures:
+    shutil.rmtree(model := out / folder.MODELS / folder.REFIT, ignore_errors=True)
+    with recording_failure(model) as failures:
         return _refit(comparison, name, earlier, out)
     notice(f"{name} could not be refitted: {failures[0].error}.")
     return None
@@ -34,9 +38,13 @@ def _refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Ref
         notice(f"The refit leaves out {counted(unknown, 'row')} of labels that training never had.")
 
     started, scoring = time.perf_counter(), 1 + SCORING_OVER_PREDICTING * earlier.predict_seconds
-    with deadline.wrapping_up(deadline.left() - scoring), without_notices():
+    with (
+        deadline.wrapping_up(deadline.left() - scoring),
+        without_notices(),
+        checkpoints.kept_in(Journal(out).checkpoints) as keeper,
+    ):
         fitted = comparison.tuner.retrain(METHODS[name], formula, more)
-    seconds = time.perf_counter() - started
+    seconds = time.perf_counter() - started + keeper.earlier_seconds
     roles, task = comparison.data.roles, comparison.graded[name].task
     parts = fitted.preprocessor, fitted.network, task, Summary.of(examples, roles)
     model = Model(name, roles, *parts, formula.hardware)

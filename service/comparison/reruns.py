@@ -1,6 +1,5 @@
 """The comparison again, on other splits, with other seeds, or with fewer rows."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.events import notice, without_notices
 from topwork.finetune.recipe import Recipe
+from topwork.service.comparison import folder
 from topwork.service.comparison.intervals import Graded, paired_interval
 from topwork.service.comparison.results import LearningCurve, Repeats
 from topwork.service.comparison.runner import Comparison
@@ -16,7 +16,7 @@ SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 FEWEST_ROWS = 10
 
 
-def repeats(first: Comparison) -> dict[str, Repeats]:
+def repeats(first: Comparison, out: Path) -> dict[str, Repeats]:
     """Each repeat changes the split alone, and then the training seed alone."""
     data, recipe = first.data, first.recipe
     splits, seeds = [first.graded], [first.graded]
@@ -25,8 +25,8 @@ def repeats(first: Comparison) -> dict[str, Repeats]:
         with without_notices():
             other = data.resplit(reseeded)
         if not np.array_equal(other.split.train, data.split.train):
-            splits.append(_rerun(first, other, recipe, f"split {number + 1}"))
-        seeds.append(_rerun(first, data, reseeded, f"seed {number + 1}"))
+            splits.append(_rerun(first, other, recipe, f"split {number + 1}", out))
+        seeds.append(_rerun(first, data, reseeded, f"seed {number + 1}", out))
     if len(splits) < len(seeds):
         notice("The split is given, or is by time, so only the training was repeated.")
     return {
@@ -38,7 +38,7 @@ def repeats(first: Comparison) -> dict[str, Repeats]:
     }
 
 
-def learning_curve(whole: Comparison, best: str) -> LearningCurve | None:
+def learning_curve(whole: Comparison, best: str, out: Path) -> LearningCurve | None:
     """Each share of the training rows holds the smaller ones. Validation and test stay the same."""
     if not whole.recipe.learning_curve:
         return None
@@ -51,7 +51,7 @@ def learning_curve(whole: Comparison, best: str) -> LearningCurve | None:
             FEWEST_ROWS <= (rows := len(fewer.split.train)) < len(train)
             and rows + more not in found
         ):
-            found[rows + more] = _rerun(whole, fewer, whole.recipe, f"{rows + more:,} rows")
+            found[rows + more] = _rerun(whole, fewer, whole.recipe, f"{rows + more:,} rows", out)
     half = next(reversed(found.values()), {}).get(best)
     found[len(train) + more] = whole.graded
     return LearningCurve(
@@ -64,8 +64,10 @@ def learning_curve(whole: Comparison, best: str) -> LearningCurve | None:
     )
 
 
-def _rerun(first: Comparison, data: Labelled, recipe: Recipe, name: str) -> dict[str, Graded]:
+def _rerun(
+    first: Comparison, data: Labelled, recipe: Recipe, name: str, out: Path
+) -> dict[str, Graded]:
     again = Comparison(data, recipe, first.hardware)
-    with tempfile.TemporaryDirectory() as scratch, without_notices():
-        again.run(Path(scratch), f"{name}, ")
+    with without_notices():
+        again.run(out / folder.PROGRESS / name, f"{name}, ", keeps_models=False)
     return again.graded

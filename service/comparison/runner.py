@@ -15,18 +15,19 @@ from torch import Tensor
 from topwork.finetune import deadline, metrics, model_folder
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.data.summary import Summary
-from topwork.finetune.errors import Diverged, InputError, first_line
-from topwork.finetune.events import Finished, Started, emit, notice
+from topwork.finetune.errors import Diverged, InputError, TeamBroken, first_line, is_disk_full
+from topwork.finetune.events import Finished, Resumed, Started, collecting_notices, emit, notice
 from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
-from topwork.finetune.training import memory
+from topwork.finetune.training import checkpoints, memory
 from topwork.service.batch.writers import write_table
 from topwork.service.comparison import choice, folder, sweeps
 from topwork.service.comparison.intervals import Graded, score_intervals
+from topwork.service.comparison.journal import Done, Journal
 from topwork.service.comparison.results import Failed, Scored, Tried
 from topwork.service.comparison.timetable import Timetable
 from topwork.service.comparison.tuning import Formula, Tuner, Validated
@@ -78,18 +79,28 @@ class Comparison:
                     if "distilled" in families:
                         features.shelf.student_blocks(modality)
 
-    def run(self, out: Path, round_name: str = "") -> dict[str, Scored | Failed]:
+    def run(
+        self, out: Path, round_name: str = "", *, keeps_models: bool = True
+    ) -> dict[str, Scored | Failed]:
         methods: dict[str, Scored | Failed] = {}
-        queue = list(self.recipe.methods)
+        queue, journal = list(self.recipe.methods), Journal(out, keeps_models)
         while queue:
             name = queue.pop(0)
             emit(Started(round_name + name))
-            result = methods[name] = self._attempt(name, runnable(queue, self.data.roles), out)
+            if done := journal.recall(name, self.data.task, self.hardware):
+                emit(Resumed("kept from the earlier try"))
+            later = runnable(queue, self.data.roles)
+            outcome = done or self._attempt(name, later, journal)
+            result = methods[name] = (
+                outcome if isinstance(outcome, Failed) else self._take(name, outcome)
+            )
             emit(_finished(result, self.data.task.metric))
             has_no_room = isinstance(result, Failed) and result.out_of_memory
             if name == "full" and has_no_room and "lora" not in methods:
                 notice("full does not fit in memory, so lora runs in its place.")
                 queue.insert(0, "lora")
+            if not done and "distil" not in queue:  # Its teacher is full.
+                journal.forget_checkpoints()
             if name == "top":
                 self.features.forget_frozen_outputs()
             if "epochs" in METHODS[name].options:
@@ -107,24 +118,43 @@ class Comparison:
     def grade(self, task: Task, outputs: Tensor) -> Graded:
         return Graded(task, task.truth(self.test), task.decide(outputs), self.test.fact("cluster"))
 
-    def _attempt(self, name: str, later: Mapping[str, Method], out: Path) -> Scored | Failed:
+    def _take(self, name: str, done: Done) -> Scored:
+        for text in done.notices:
+            notice(text)
+        task, truth = done.task, self.tuner.truth.take(done.held_out)
+        groups = self.seen.fact("cluster")[done.held_out]
+        self.held_out[name] = Graded(task, truth, task.decide(done.held_out_outputs), groups)
+        self.formulas[name], self.outputs[name] = done.formula, done.test_outputs
+        self.graded[name] = self.grade(task, done.test_outputs)
+        return done.scored
+
+    def _attempt(self, name: str, later: Mapping[str, Method], journal: Journal) -> Done | Failed:
         if obstacle := METHODS[name].obstacle(self.data.roles):
             return Failed(error=obstacle, skipped=True)
-        with recording_failure(out / folder.MODELS / name) as failures:
+        model = journal.out / folder.MODELS / name
+        with recording_failure(model) as failures, collecting_notices() as notices:
             try:
-                return self._train_and_score(name, later, self.hardware, out)
+                done = self._train_and_score(name, later, self.hardware, journal)
             except Diverged:
                 if self.hardware.precision == "fp32":
                     raise
                 notice(f"{name} diverged in {self.hardware.precision}, and was run again in fp32.")
-            return self._train_and_score(name, later, replace(self.hardware, precision="fp32"), out)
+                shutil.rmtree(model, ignore_errors=True)
+                exact = replace(self.hardware, precision="fp32")
+                done = self._train_and_score(name, later, exact, journal)
+            journal.keep(name, done._replace(notices=notices))
+            return done
         return failures[0]
 
     def _train_and_score(
-        self, name: str, later: Mapping[str, Method], hardware: Hardware, out: Path
-    ) -> Scored:
-        method = METHODS[name]
-        with self._timetable.allowance(method, later), self.features.cache.timing() as clock:
+        self, name: str, later: Mapping[str, Method], hardware: Hardware, journal: Journal
+    ) -> Done:
+        method, out = METHODS[name], journal.out
+        with (
+            self._timetable.allowance(method, later),
+            self.features.cache.timing() as clock,
+            checkpoints.kept_in(journal.checkpoints) as keeper,
+        ):
             validated, tried, final = self._train(method, later, hardware)
         task, truth, fitted = (
             self.data.task,
@@ -142,19 +172,15 @@ class Comparison:
         with self._timetable.allowance_to_score(method, later):
             outputs, seconds = self.save_and_predict(model, name, out)
         self._timetable.learn(method, time.perf_counter() - started)
-        groups = self.seen.fact("cluster")[validated.rows]
-        self.held_out[name] = Graded(task, truth, task.decide(validated.outputs), groups)
-        self.formulas[name], self.outputs[name] = validated.formula, outputs
-        self.graded[name] = self.grade(task, outputs)
         is_folded = len(validated.rows) > len(self.split.validation)
         is_searched = sweeps.bears_on(self.recipe, method)
         is_search_cut = is_searched and any(t.fault in ("no time", "cut short") for t in tried)
-        return Scored(
+        scored = Scored(
             family=method.family,
             validation=task.scores(fitted.outputs, self.validation_truth),
             cross_validation=task.scores(validated.outputs, truth) if is_folded else None,
-            test=score_intervals(self.graded[name]),
-            fit_seconds=round(clock.seconds, 3),
+            test=score_intervals(self.grade(task, outputs)),
+            fit_seconds=round(clock.seconds + keeper.earlier_seconds, 3),
             predict_seconds=round(seconds, 4),
             size_bytes=sum(f.stat().st_size for f in (out / folder.MODELS / name).rglob("*.*")),
             precision=hardware.precision if fitted.network.encoder else "fp32",
@@ -166,6 +192,7 @@ class Comparison:
             sweep=tried if is_searched or any(each.seconds for each in tried[1:]) else [],
             cut_short=fitted.is_cut_short or final.is_cut_short or is_search_cut,
         )
+        return Done(scored, validated.formula, task, validated.rows, validated.outputs, outputs)
 
     def _train(
         self, method: Method, later: Mapping[str, Method], hardware: Hardware
@@ -199,10 +226,11 @@ class Comparison:
 
 def _finished(result: Scored | Failed, metric: str) -> Finished:
     if isinstance(result, Failed):
-        return Finished(None if result.skipped else f"failed: {result.error}", has_failed=True)
+        return Finished(None if result.skipped else f"failed: {result.error}", True, {})
+    figures = {f"test_{name}": each.value for name, each in result.test.items()}
     rows = "cross-validated" if result.cross_validation else "validation"
     score = f"{figure(metric, result.held_out[metric])} {rows} {metrics.title(metric)}"
-    return Finished(f"{score}, {duration(result.fit_seconds)}", has_failed=False)
+    return Finished(f"{score}, {duration(result.fit_seconds)}", False, figures)
 
 
 @contextmanager
@@ -217,7 +245,9 @@ def recording_failure(model: Path) -> Iterator[list[Failed]]:
                 error="it could not finish inside the time limit", skipped=True, out_of_time=True
             )
         )
-    except Exception as error:  # noqa: BLE001 - One method's failure must not cost the others.
+    except Exception as error:
+        if isinstance(error, TeamBroken) or is_disk_full(error):  # The next would meet it too.
+            raise
         kind = "" if isinstance(error, Diverged | InputError) else f"{type(error).__name__}: "
         failures.append(
             Failed(

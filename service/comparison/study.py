@@ -14,7 +14,16 @@ from topwork.finetune.hardware import Hardware, keep_fewer_kernels
 from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
 from topwork.service.batch.writers import write_table
-from topwork.service.comparison import folder, glimpses, reruns, slices, sweeps, timetable, verdict
+from topwork.service.comparison import (
+    folder,
+    glimpses,
+    journal,
+    reruns,
+    slices,
+    sweeps,
+    timetable,
+    verdict,
+)
 from topwork.service.comparison.pairing import save_for_pairing
 from topwork.service.comparison.refit import refit
 from topwork.service.comparison.results import (
@@ -84,6 +93,9 @@ class Study:
             notices=notices,
         )
 
+    def identity(self) -> journal.Identity:
+        return journal.identity_of(self.data, self.recipe, self.hardware)
+
     def prepare(self, against: Path | None, saved: Setup | None) -> None:
         """All that can fail through the user's fault, before any training."""
         data, hardware = self.data, self.hardware
@@ -119,7 +131,10 @@ class Study:
         save_for_pairing(comparison.test, outputs, out)
 
         against = self._rival.weigh(graded, model, outputs) if self._rival else None
-        repeats, curve = reruns.repeats(comparison), reruns.learning_curve(comparison, best)
+        repeats, curve = (
+            reruns.repeats(comparison, out),
+            reruns.learning_curve(comparison, best, out),
+        )
         results = Results(
             **self.plan(notices).model_dump(),
             backbones=self._origins(),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich import progress
 
 from topwork.finetune.errors import printable
-from topwork.finetune.events import Event, Finished, Notice, Progress, Started, listening
+from topwork.finetune.events import Event, Finished, Notice, Progress, Resumed, Started, listening
 from topwork.service.report.terminal import console
 from topwork.service.report.wording import duration
 
@@ -33,6 +33,8 @@ class Display:
                 self._method = f"{method}: "
             case Finished(outcome, has_failed) if outcome:
                 self._say(self._method + outcome, "red" if has_failed else "dim")
+            case Resumed(text):
+                self._say(self._method + text, "dim")
             case Progress():
                 self._advance(event)
 

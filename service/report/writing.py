@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from topwork.finetune.atomic import write_text
 from topwork.finetune.errors import InputError
 from topwork.service.comparison import folder
 from topwork.service.comparison.results import Results
@@ -19,7 +20,7 @@ def finish(run: Path, results: Results) -> None:
     document = of_run.document(run, results, no_examples=False)
     for name in folder.REPORTS:
         _write(document, run / name)
-    (run / folder.RESULTS).write_text(results.model_dump_json(indent=2), encoding="utf-8")
+    write_text(run / folder.RESULTS, results.model_dump_json(indent=2))
 
 
 def report(runs: Sequence[Path], out: Path | None, *, no_examples: bool, overwrite: bool) -> Path:
@@ -47,4 +48,4 @@ def report(runs: Sequence[Path], out: Path | None, *, no_examples: bool, overwri
 def _write(document: Document, path: Path) -> None:
     text = FORMS[path.suffix.lower()](document)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    write_text(path, text)

@@ -46,7 +46,7 @@ def answer(model: Model, batch: Sequence[Question]) -> list[Answers | Exception]
     try:
         selected = Selected.joined([pipeline.select(_examples(model, each)) for each in groups])
         outputs = pipeline.run(pipeline.encode(selected))
-    except InputError as error:
+    except Exception as error:  # noqa: BLE001 - It becomes the failure of the one that caused it.
         return [answer(model, [question])[0] for question in batch] if batch[1:] else [error]
     tables = {
         wanted: model.tabulate(outputs, probabilities=wanted).to_pylist()
@@ -62,12 +62,17 @@ def answer(model: Model, batch: Sequence[Question]) -> list[Answers | Exception]
 def _examples(model: Model, questions: Sequence[Question]) -> Examples:
     columns = {}
     for name, kind in model.roles.inputs.items():
-        cells = [row[name] for question in questions for row in question.rows]
+        cells = [_whole(row[name]) for question in questions for row in question.rows]
         if kind == "image":  # Only ever as bytes, so that no client can name a file.
             columns[name] = pa.array([{"bytes": _decoded(cell)} for cell in cells], images.IMAGE)
         else:
             columns[name] = column_of(list(map(as_text, cells)) if kind == "text" else cells)
     return Examples.of("the request", pa.table(columns))
+
+
+def _whole(cell: Any) -> Any:
+    """JSON can hold half of a character, as when JavaScript cuts a text inside an emoji."""
+    return cell.encode(errors="ignore").decode() if isinstance(cell, str) else cell
 
 
 def _decoded(cell: object) -> bytes | None:

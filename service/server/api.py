@@ -21,7 +21,6 @@ from topwork.service.server.online import Online
 from topwork.service.server.settings import MOST_ROWS_A_REQUEST
 
 REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-MOST_LOG_BYTES = 2**22
 router = APIRouter()
 
 
@@ -142,12 +141,12 @@ def delete_job(request: Request, job: str) -> None:
 def download_log(
     request: Request, job: str, start: Annotated[int, Query(ge=0, lt=2**40)] = 0
 ) -> Response:
-    """Up to 4 MiB of it, from byte `start`."""
+    """From byte `start`."""
     store, text = desk_of(request).store, b""
     if (log := store.home.job(store.job(job).id).log).exists():
         with log.open("rb") as file:
             file.seek(start)
-            text = file.read(MOST_LOG_BYTES)
+            text = file.read()
     return Response(text, media_type="text/plain")
 
 
@@ -168,7 +167,7 @@ def download_predictions(request: Request, job: str, method: str | None = None) 
     desk = desk_of(request)
     if (found := desk.store.job(job)).kind == "predict":
         (file,) = desk.store.result(job).glob("predictions.*")
-        name = f"{found.data.partition('.')[0]}-labelled{file.suffix}"
+        name = f"{Path(found.data).stem}-labelled{file.suffix}"
         return FileResponse(file, filename=name)
     file = desk.run_of(job) / run_folder.PREDICTIONS / f"{desk.model_of(job, method).name}.parquet"
     if not file.exists():

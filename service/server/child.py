@@ -1,10 +1,10 @@
 """A job's own process. It works in the job's input folder, and can read no other of a client's."""
 
-import errno
 import os
 import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from contextlib import suppress
@@ -14,7 +14,7 @@ from typing import Any
 
 from topwork.finetune import events, fence
 from topwork.finetune.atomic import write_text
-from topwork.finetune.errors import InputError, NothingTrained, counted, first_line
+from topwork.finetune.errors import InputError, NothingTrained, counted, first_line, is_disk_full
 from topwork.service.report.progress import showing_progress
 from topwork.service.server import processes
 from topwork.service.server.home import OUTCOME, RUN, JobFolder
@@ -79,10 +79,10 @@ def _inherit(folder: JobFolder, attempt: Path) -> None:
     """Go on from an earlier attempt. It is copied, since its worker may yet come back."""
     earlier = [each / RUN for each in folder.attempts if each < attempt and (each / RUN).is_dir()]
     if earlier:
+        copy = Path(tempfile.mkdtemp(dir=attempt))
         with suppress(OSError):  # What is missing is done again.
-            shutil.copytree(earlier[-1], draft := attempt / "copy")
-        with suppress(OSError):
-            draft.rename(attempt / RUN)
+            shutil.copytree(earlier[-1], copy, dirs_exist_ok=True)
+        copy.rename(attempt / RUN)
 
 
 def _predict(folder: JobFolder, attempt: Path, device: Any, part: str) -> list[str]:
@@ -121,7 +121,7 @@ def _explained(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "The job ran out of memory."
-    if getattr(error.__cause__ or error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return "The server's disk is full. Make room, and retry the job."
     traceback.print_exception(error)
     return f"{type(error).__name__}: {first_line(error)}."

@@ -80,6 +80,9 @@ class Client:
         query = {"method": method, "format": "md" if out.suffix == ".md" else None}
         given = {option: value for option, value in query.items() if value}
         with self._request("GET", f"/{name}/{what}", params=given) as response:
+            sent = Path(response.headers.get("content-disposition", "").rstrip('"')).suffix
+            if sent and sent != out.suffix.lower():
+                raise InputError(f"This is a {sent} file. Give an --out that ends in that.")
             out.parent.mkdir(parents=True, exist_ok=True)
             with drafted(out) as draft, draft.open("wb") as file:
                 file.writelines(response.iter_bytes())

@@ -21,6 +21,8 @@ from topwork.service.server.settings import Site
 from topwork.service.server.store import Store
 
 SECONDS_TO_LEAVE, SECONDS_BEFORE_A_RESTART = 5, 1
+TEMPORARY = tempfile.gettempdir()
+"""As it was before the server chose another, for uploads."""
 log = logging.getLogger(__name__)
 
 
@@ -52,7 +54,8 @@ def _keep(
     site: Site, store: Store, device: str, view: dict[str, str], stop: threading.Event
 ) -> None:
     while not stop.is_set():
-        name, scratch = f"{socket.gethostname()}-{secrets.token_hex(4)}", tempfile.mkdtemp()
+        name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        scratch = tempfile.mkdtemp(prefix="topwork-", dir=TEMPORARY)
         # In the environment, the database's password is hidden from other users' `ps`.
         environment = view | {"TOPWORK_DATABASE_URL": site.database_url or ""}
         arguments = name, store.home.path, device, site.takeover_seconds, scratch

@@ -1,36 +1,35 @@
 """Where jobs are taken in, for the API and the page alike. Nothing unchecked reaches the queue."""
 
 import hashlib
-import re
 import secrets
 import shutil
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from pydantic import ValidationError
 
-from topwork.finetune import catalogue, model_folder
+from topwork.finetune import catalogue, metrics, model_folder, tasks
 from topwork.finetune.data import sources
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.recipe import Recipe, explain
 from topwork.service import methods
 from topwork.service.comparison import folder as run_folder
+from topwork.service.comparison import sweeps
 from topwork.service.server.home import ID, RUN, JobFolder
 from topwork.service.server.jobs import ACTIVE, Job, Kind, Order, PredictOptions, Refusal
 from topwork.service.server.settings import Serving
 from topwork.service.server.store import Store
 
-LONGEST_FILE_NAME = 60
+LONGEST_FILE_NAME = 200
 FIRST_MODEL = "default"
 MANIFESTS = f"{run_folder.MODELS}/*/{model_folder.MANIFEST}"
 
 
 class Desk:
     def __init__(self, store: Store, serving: Serving) -> None:
-        self.store, self._serving, self._accepting = store, serving, threading.Lock()
+        self.store, self._serving = store, serving
         names = [*(entry.name for entry in catalogue.CATALOGUE), *serving.allow]
         self._allowed = {name: _for_a_job(name) for name in names}
         paths = [path.expanduser().resolve() for path in serving.model]
@@ -46,7 +45,9 @@ class Desk:
             upload.input.mkdir(parents=True)
             for part, (given, stream) in files.items():
                 name = _safe_name(given)
-                names[part] = name if part == "data" else f"{part}-{name}"
+                while name.lower() in map(str.lower, names.values()):
+                    name = f"{part}-{name}"
+                names[part] = name
                 with (upload.input / names[part]).open("xb+") as copy:
                     shutil.copyfileobj(stream, copy)
                     copy.seek(0)
@@ -86,8 +87,12 @@ class Desk:
             )
         old, upload = self.store.home.job(name), self._new_folder()
         terms = self._terms((order := old.order()).kind, order.options, order.model)
+        self._check_room()
         with _removed_on_failure(upload):
-            shutil.copytree(old.path, upload.path)
+            shutil.copytree(old.input, upload.input)
+            with suppress(shutil.Error):  # Its process may still be ending. What is lost is redone.
+                skipped = shutil.ignore_patterns(old.input.name, "*.partial")
+                shutil.copytree(old.path, upload.path, ignore=skipped, dirs_exist_ok=True)
             upload.log.unlink(missing_ok=True)
             return self._accept(upload, terms, None)
 
@@ -140,8 +145,12 @@ class Desk:
         recipe = Recipe.from_options(options)
         if len(methods.in_order(recipe.methods)) != 1 and kind == "fit":
             raise InputError('A fit job needs one "method" among its options.')
-        if recipe.device != "auto":
-            raise InputError("The worker chooses the device. Leave out that option.")
+        if (recipe.device, recipe.devices, recipe.track) != ("auto", 1, None):
+            raise InputError("The worker chooses the device, and has no tracker. Leave those out.")
+        known = sorted({name for task in tasks.KINDS.values() for name in task.METRICS})
+        if recipe.metric and metrics.name_of(recipe.metric) not in known:
+            raise InputError(f"--metric cannot be {recipe.metric}. Use {listed(known, 20)}.")
+        sweeps.values_of(recipe)
         checked = recipe.model_dump(mode="json", exclude_unset=True)
         named = [each for each in ("backbone", "image_backbone", "tokenizer") if checked.get(each)]
         return checked | {option: self._if_allowed(checked[option]) for option in named}
@@ -162,17 +171,21 @@ class Desk:
         upload.order_file.write_text(order.model_dump_json(indent=2), encoding="utf-8")
         name = hashlib.sha256(key.encode()).hexdigest()[:16] if key else upload.path.name
         folder = self.store.home.job(name)
-        with self._accepting:
-            if folder.path.exists():
+        with self.store.home.lock():
+            if self.store.status(name):
                 upload.remove()
                 if folder.order() != order:
                     raise Refusal(409, "This Idempotency-Key was used for a different job.")
-            elif len(self.store.in_state("queued")) >= self._serving.queue_length:
-                raise Refusal(429, f"{self._serving.queue_length} jobs are waiting. Try later.")
             else:
+                self._check_room()
+                folder.remove()  # Of a submission that was cut off, or of a job that was deleted.
                 upload.path.rename(folder.path)
-            self.store.enqueue("job", name)
+                self.store.enqueue("job", name)
         return self.store.job(name)
+
+    def _check_room(self) -> None:
+        if len(self.store.in_state("queued")) >= self._serving.queue_length:
+            raise Refusal(429, f"{self._serving.queue_length} jobs are waiting. Try later.")
 
     def _new_folder(self) -> JobFolder:
         return JobFolder(self.store.home.incoming / secrets.token_hex(8))
@@ -196,7 +209,10 @@ def _for_a_job(backbone: str) -> str:
 def _safe_name(given: str) -> str:
     """With nothing that a reader takes for a folder, a pattern, a sheet or an address."""
     name = PurePosixPath(given.replace("\\", "/")).name
-    name = re.sub(r"[^\w .()-]", "_", name)[-LONGEST_FILE_NAME:].lstrip(". -")
+    name = "".join(
+        each if each.isprintable() and each not in '#*?[]:~"<>|' else "_" for each in name
+    )
+    name = name.encode()[-LONGEST_FILE_NAME:].decode(errors="ignore").lstrip(". -")
     if not name.lower().endswith(sources.ENDINGS):
         raise InputError(
             f'"{name}" is not a kind of file that can be read. Its name must end in one of: '

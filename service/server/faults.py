@@ -1,7 +1,5 @@
 """Every fault as its cause: in JSON, or on a page for a person. Never as a traceback."""
 
-import errno
-
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from sqlalchemy.exc import OperationalError
@@ -9,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from topwork.finetune.errors import InputError, listed
+from topwork.finetune.errors import InputError, is_disk_full, listed
 from topwork.service.server.jobs import Refusal
 from topwork.service.server.rendering import page
 
@@ -41,7 +39,7 @@ def answer_to(request: Request, error: Exception) -> Response:
 
 
 def _explained(error: Exception) -> tuple[int, str]:
-    if getattr(error.__cause__ or error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return 507, "The server's disk is full. Delete some jobs, and try again."
     match error:
         case Refusal(status=status):

@@ -15,7 +15,7 @@ from topwork.service.server.settings import MOST_REQUEST_BYTES
 OPEN_PATHS = ("/healthz", "/sign-in")
 MOST_OPEN_BYTES = 2**12
 UPLOAD_PATHS = ("/v1/jobs", "/uploads", "/batches")
-COOKIE, SESSION_SECONDS = "topwork_session", 7 * 24 * 3600
+SESSION_SECONDS = 7 * 24 * 3600
 SAFETY_HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"x-frame-options", b"SAMEORIGIN"),
@@ -27,6 +27,8 @@ SAFETY_HEADERS = [
 class Token:
     def __init__(self, secret: str) -> None:
         self._secret = secret.encode()
+        self.cookie = f"topwork_{self._signed('cookie')[-8:]}"
+        """Its own name, since the servers on a host's ports share their cookies."""
 
     def matches(self, given: str) -> bool:
         return hmac.compare_digest(given.strip().encode(errors="replace"), self._secret)
@@ -84,7 +86,7 @@ class Guard:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and self._token.matches(given):
             return
-        if not self._token.accepts_session(request.cookies.get(COOKIE, "")):
+        if not self._token.accepts_session(request.cookies.get(self._token.cookie, "")):
             raise Refusal(401, "Send the server's token, as Authorization: Bearer TOKEN.")
         if request.method not in ("GET", "HEAD") and not _is_from_our_page(request.headers):
             raise Refusal(403, "This request did not come from Topwork's own page.")

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from topwork.service.server.jobs import Order, Progress
 
 ID = re.compile("[0-9a-f]{16}")
@@ -75,6 +77,10 @@ class Home:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         for folder in self.incoming, self.path / "jobs":
             folder.mkdir(exist_ok=True)
+
+    def lock(self) -> FileLock:
+        """Held to open the store and to accept a job, since there may be several servers."""
+        return FileLock(self.path / ".lock")
 
     def job(self, name: str) -> JobFolder:
         return JobFolder(self.path / "jobs" / name)

@@ -31,11 +31,11 @@ class LoadedModels:
         return sum(size for _, size in list(self._models.values()))
 
     async def get(self, key: Key) -> Model:
-        folder = self._folders.get(key)
-        if folder and not folder.is_dir():  # Its job has been deleted.
+        if key in self._folders and not self._folders[key].is_dir():  # Its job has been deleted.
             self._models.pop(self._folders.pop(key), None)
-        if not folder or key not in self._folders:
-            folder = self._folders[key] = await asyncio.to_thread(self._find, *key)
+        if key not in self._folders:
+            self._folders[key] = await asyncio.to_thread(self._find, *key)
+        folder = self._folders[key]
         if folder not in self._models:
             async with self._loading:
                 if folder not in self._models:

@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from dbos import error as dbos_errors
+
 _USUAL_FIELDS = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
 
@@ -20,9 +22,16 @@ class _AsJson(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """DBOS reports a cancelled job as an error."""
+    cancelled = dbos_errors.DBOSAwaitedWorkflowCancelledError
+    return not (record.exc_info and isinstance(record.exc_info[1], cancelled))
+
+
 def as_json() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_AsJson())
+    handler.addFilter(_is_news)
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("topwork").setLevel(logging.INFO)

@@ -77,11 +77,13 @@ class Online:
 
     def _next_batch(self) -> list[Request]:
         """The oldest request, and others for its model."""
-        first, rows, batch, rest = self._queue[0], 0, list[Request](), list[Request]()
+        model, rows, batch, rest = self._queue[0].model, 0, [], []
         for request in self._queue:
-            fits = request.model is first.model and rows < MOST_BATCH_ROWS
-            (batch if fits else rest).append(request)
-            rows += fits * len(request.question.rows)
+            if request.model is model and rows < MOST_BATCH_ROWS:
+                batch.append(request)
+                rows += len(request.question.rows)
+            else:
+                rest.append(request)
         self._queue = rest
         return batch
 

@@ -12,7 +12,7 @@ from topwork.service.comparison.folder import read_results
 from topwork.service.server import preview
 from topwork.service.server.api import desk_of, files_of, online_of
 from topwork.service.server.desk import Desk
-from topwork.service.server.guard import COOKIE, SESSION_SECONDS
+from topwork.service.server.guard import SESSION_SECONDS
 from topwork.service.server.rendering import page
 
 JOBS_A_PAGE, CLASSES_SHOWN = 25, 5
@@ -30,14 +30,16 @@ def sign_in(request: Request, token: Annotated[str, Form()] = "") -> Response:
         return page("sign-in", 401, is_wrong=True)
     response, session = _go_to("/"), request.app.state.token.new_session()
     is_tls = request.url.scheme == "https"
-    response.set_cookie(COOKIE, session, SESSION_SECONDS, secure=is_tls, httponly=True)
+    response.set_cookie(
+        request.app.state.token.cookie, session, SESSION_SECONDS, secure=is_tls, httponly=True
+    )
     return response
 
 
 @router.post("/sign-out")
-def sign_out() -> Response:
+def sign_out(request: Request) -> Response:
     response = _go_to("/sign-in")
-    response.delete_cookie(COOKIE)
+    response.delete_cookie(request.app.state.token.cookie)
     return response
 
 
@@ -80,11 +82,11 @@ def job_page(request: Request, name: str) -> Response:
 
 @router.post("/jobs/{name}/try")
 async def try_model(request: Request, name: str) -> Response:
-    async with request.form() as form:
-        row = {
-            column: cell if isinstance(cell, str) else await cell.read()
-            for column, cell in form.items()
-        }
+    model, row = await online_of(request).models.get((name, None)), {}
+    async with request.form() as form:  # Fields are numbered, since a form mangles some names.
+        for number, column in enumerate(model.roles.inputs, 1):
+            cell = form.get(str(number), "")
+            row[column] = cell if isinstance(cell, str) else await cell.read()
     try:
         (answer,) = await online_of(request).predict((name, None), [row], probabilities=True)
     except InputError as error:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,15 @@ from topwork.finetune import fence
 from topwork.finetune.atomic import write_text
 from topwork.finetune.data import images, sources
 from topwork.finetune.data.cells import as_text, values_of
+from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError
 from topwork.service.server import processes
 from topwork.service.server.home import JobFolder
+from topwork.service.server.jobs import Refusal
 
 ROWS_SHOWN, CHARACTERS_SHOWN = 8, 160
 MOST_SECONDS = 120
+_places = threading.Semaphore(4)
 
 
 class Column(BaseModel):
@@ -38,32 +42,38 @@ class Preview(BaseModel):
 
 def of(upload: JobFolder) -> Preview:
     if not (kept := upload.path / "preview.json").exists():
-        _make(upload, kept)
+        if not _places.acquire(blocking=False):
+            raise Refusal(429, "The server is busy with other previews. Reload in a moment.")
+        try:
+            _make(upload, kept)
+        finally:
+            _places.release()
     return Preview.model_validate_json(kept.read_bytes())
 
 
 def _make(upload: JobFolder, kept: Path) -> None:
     name = upload.order().files["data"]
-    with tempfile.TemporaryDirectory() as scratch:
-        child = processes.start(
-            "preview",
-            *(name, kept),
-            environment={"TMPDIR": scratch},
-            cwd=upload.input,
-            stdout=subprocess.PIPE,
-        )
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryFile("w+") as said,
+        processes.start(
+            "preview", name, kept, environment={"TMPDIR": scratch}, cwd=upload.input, stdout=said
+        ) as child,
+    ):
         try:
-            fault = child.communicate(timeout=MOST_SECONDS)[0].decode(errors="replace").strip()
+            child.wait(MOST_SECONDS)
         except subprocess.TimeoutExpired:
             child.kill()
-            child.communicate()
-            fault = f"{name} takes too long to preview. Submit it with topwork jobs."
-    if not kept.exists():
-        raise InputError(fault or f"{name} cannot be read. Check the file.")
+            raise InputError(f"{name} takes too long to preview. Use topwork jobs.") from None
+        if not kept.exists():
+            said.seek(0)
+            raise InputError(said.read().strip() or f"{name} cannot be read. Check the file.")
 
 
 def _read(name: str) -> Preview:
-    stream = sources.stream(name)
+    is_archive = name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz"))
+    # Only training reads a table of labels that comes with its images.
+    stream = Stream.of(sources.read(name)) if is_archive else sources.stream(name)
     first = next(stream.pieces())
     # A folder's first images are all of one class.
     step = max(1, len(first) // ROWS_SHOWN) if first.is_folder else 1
@@ -83,6 +93,7 @@ def _shown(name: str, column: pa.ChunkedArray) -> Column:
 
 
 if __name__ == "__main__":
+    processes.when_orphaned(lambda: os._exit(1))
     fence.put_up(Path.cwd(), Path(os.environ["TMPDIR"]))
     try:
         write_text(Path(sys.argv[2]), _read(sys.argv[1]).model_dump_json())

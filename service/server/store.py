@@ -8,7 +8,6 @@ from pathlib import Path
 import sqlalchemy as sql
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus
 from dbos import error as dbos_errors
-from filelock import FileLock
 
 from topwork.finetune.atomic import write_text
 from topwork.finetune.errors import InputError, first_line
@@ -56,7 +55,7 @@ class Store:
         """Make what is missing, and refuse what is not ours."""
         try:
             self.home.make()
-            with FileLock(self.home.path / ".lock"):
+            with self.home.lock():
                 self._check_identity()
                 DBOS.migrate(self.url)
         except (sql.exc.DBAPIError, dbos_errors.DBOSException) as error:

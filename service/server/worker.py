@@ -116,6 +116,7 @@ class Worker:
     def _run(self, name: str, attempt: Path, part: str, helpers: int = 0) -> int:
         """Until the child ends, or the job is no longer running. Return the exit status."""
         folder = self._store.home.job(name)
+        Path(self._scratch).mkdir(0o700, exist_ok=True)  # Systems sweep idle temporary folders.
         for number in range(helpers):
             self._store.enqueue("help", f"{name}-{attempt.name}-{number}", name, attempt.name)
         with (
@@ -157,9 +158,10 @@ class Worker:
 
 def _tidy(folder: JobFolder, outcome: dict[str, Any]) -> None:
     """What a failed job has done is kept for a retry."""
-    others = [each for each in folder.attempts if each.name != outcome["attempt"]]
-    for path in () if outcome["error"] else (*others, folder.shards):
-        shutil.rmtree(path, ignore_errors=True)
+    if not outcome["error"]:
+        others = [each for each in folder.attempts if each.name != outcome["attempt"]]
+        for path in *others, folder.shards:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _death(status: int) -> str:

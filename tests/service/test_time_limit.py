@@ -139,12 +139,12 @@ def test_a_run_that_was_stopped_keeps_its_plan(train, clock, two_sizes, monkeypa
     options = {"time_limit": 2_000, "backbone": None, "methods": "probe", "out": tmp_path / "run"}
     with pytest.raises(KeyboardInterrupt), listening(stop):
         train(DATA, **options)
-    kept = json.loads((tmp_path / "run/.plan.json").read_text())["setup"]
+    kept = json.loads((tmp_path / "run/.unfinished/progress/setup.json").read_text())
     with monkeypatch.context() as patch:
         patch.delattr(pace.Stopwatch, "backbones")
         assert train(DATA, **options).results.setup.model_dump() == kept
     assert kept["options"] == {"backbone": two_sizes[1]}
-    assert not (tmp_path / "run/.plan.json").exists()
+    assert not (tmp_path / "run/.unfinished").exists()
 
 
 def test_a_limit_does_not_go_with_reruns(train):

@@ -59,8 +59,8 @@ def test_embeddings_match_the_plain_pass(case):
 def test_cached_frozen_blocks_match_the_plain_pass(case):
     backbone, inputs, plain = case
     cache = FrozenOutputs.allocate(backbone, len(backbone.blocks) - 2, inputs, CPU)
-    with cache.recording(backbone):
-        outputs_of(backbone, inputs, ROWS, CPU)
+    with cache.recording(backbone) as recording:
+        outputs_of(recording, inputs, ROWS, CPU, keep=cache.keep)
     broken_below = copy.deepcopy(backbone)
     for weight in broken_below.blocks[0].parameters():
         weight.fill_(torch.nan)

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import shutil
 import tarfile
 import zipfile
 from datetime import date
@@ -203,3 +204,16 @@ def test_shards_that_write_dates_differently_are_refused(tmp_path):
     (tmp_path / "b.csv").write_text("day,label\n01/31/2024,a\n")
     with pytest.raises(topwork.InputError, match="day-first, month-first"):
         read(tmp_path)
+
+
+def test_an_archive_can_hold_a_table_of_labels_beside_one_folder_of_images(tmp_path):
+    (tmp_path / "all/images").mkdir(parents=True)
+    lines = ["file,colour"]
+    for number, row in enumerate(samples.pictures().to_pylist()):
+        (tmp_path / f"all/images/{number}.png").write_bytes(row["image"])
+        lines.append(f"images/{number}.png,{row['label']}")
+    (tmp_path / "all/labels.csv").write_text("\n".join(lines))
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "all")
+    plan = topwork.plan(archive, label="colour", quiet=True)
+    assert (plan.data.columns["file"], plan.task.classes) == ("image", [*samples.COLOURS])
+    assert sources.stream(archive).whole().is_folder

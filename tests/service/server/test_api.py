@@ -27,6 +27,7 @@ from tests.service.server.harness import (
 from topwork.finetune.data.images import IMAGE
 from topwork.service.cli import main
 from topwork.service.server import api, pages
+from topwork.service.server.guard import Token
 
 HOUSE = {"area": 100, "town": "Bath", "sold": "2024-03-01"}
 
@@ -109,6 +110,10 @@ def test_a_repeated_key_gives_the_same_job_or_a_refusal(server, trained):
         ({"image_backbone": "facebook/dinov2-small@old"}, "does not allow"),
         ({"tokenizer": "cl100k_base"}, "does not allow"),
         ({"device": "cpu"}, "worker chooses"),
+        ({"track": "wandb"}, "no tracker"),
+        ({"metric": "nope"}, "--metric cannot"),
+        ({"search": ["backbone=x"]}, "--search cannot"),
+        ({"kind": ["x=y"], "bounds": "x", "group_pattern": "("}, "--kind.*--bounds.*--group-p"),
         *(({path: "/etc/hosts"}, "no option") for path in ("out", "config", "test", "against")),
     ],
 )
@@ -188,7 +193,11 @@ def test_every_route_but_health_and_sign_in_needs_the_token(server, trained):
         for method in route.methods
     ]
     with httpx.Client(base_url=server.url) as stranger:
-        for headers in {}, {"Authorization": "Bearer no"}, {"Cookie": "topwork_session=9e9.0"}:
+        for headers in (
+            {},
+            {"Authorization": "Bearer no"},
+            {"Cookie": f"{Token(TOKEN).cookie}=9999999999.0"},
+        ):
             admitted = {
                 path
                 for method, path in [*routes, ("GET", "/openapi.json")]
@@ -227,6 +236,7 @@ def test_the_command_line_client(server, trained, tmp_path, monkeypatch, capsys)
     download = ["jobs", "download", trained, "report", "--out", str(tmp_path / "report.md")]
     assert (main(download), main(download)) == (0, 2)
     assert (tmp_path / "report.md").read_text().startswith("#")
+    assert main(["jobs", "download", trained, "predictions", "--out", str(tmp_path / "a.csv")]) == 2
     assert main(["jobs", "cancel", "0" * 16]) == 2
     monkeypatch.setenv("TOPWORK_TOKEN", "another")
     assert main(["jobs", "list"]) == 2

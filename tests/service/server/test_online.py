@@ -36,7 +36,7 @@ def test_overload_is_refused_and_the_rest_are_answered(folder):
 
 def test_one_clients_dates_do_not_settle_anothers(folder):
     model = topwork.load(folder)
-    dates = "01/02/2024", "25/02/2024", "never"
+    dates = "01/02/2024", "25/02/2024", "half of \ud83d"
     batch = [Question([HOUSE | {"sold": date}], False) for date in dates]
     unclear, clear, unreadable = answering.answer(model, batch)
     assert isinstance(unclear, topwork.InputError)

@@ -54,9 +54,9 @@ def upload(page, label, name, contents, button):
 
 
 def test_from_an_upload_to_a_report_a_prediction_and_a_download(page):
-    table = samples.texts(labels=["garden", ODD, "travel"]).rename_columns(["text", "topic"])
+    table = samples.texts(labels=["garden", ODD, "travel"]).rename_columns(['text (")', "topic"])
     upload(page, "Labelled data", "topics.csv", as_csv(table), "Upload and preview")
-    expect(page.get_by_role("cell", name=table["text"][0].as_py())).to_be_visible()
+    expect(page.get_by_role("cell", name=table[0][0].as_py())).to_be_visible()
     page.get_by_label("Column to predict").select_option("topic")
     press(page, "Start training")
     expect(page.get_by_role("status")).to_contain_text(":", timeout=LONG)
@@ -70,7 +70,13 @@ def test_from_an_upload_to_a_report_a_prediction_and_a_download(page):
     press(page, "Predict")
     expect(page.locator(".answer .headline")).to_have_text(ODD, timeout=LONG)
 
-    upload(page, "New data", "new.csv", b"text\nrose seed lawn\nferry hotel\n", "Upload and label")
+    upload(
+        page,
+        "New data",
+        "new.csv",
+        b'"text ("")"\nrose seed lawn\nferry hotel\n',
+        "Upload and label",
+    )
     expect(page.get_by_role("link", name="Download the predictions")).to_be_visible(timeout=LONG)
     with page.expect_download() as download:
         press(page, "Download the predictions")

@@ -1,0 +1,175 @@
+"""What a run keeps until it has finished, so that the same command can go on after a stop."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from topwork.finetune import catalogue, model_folder
+from topwork.finetune.atomic import write_text
+from topwork.finetune.data.images import IMAGE
+from topwork.finetune.data.labelled import Labelled
+from topwork.finetune.errors import InputError, listed
+from topwork.finetune.events import Resumed, emit
+from topwork.finetune.examples import Rows
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.recipe import UNSEEN_IN_RESULTS, Recipe
+from topwork.finetune.records import Record
+from topwork.finetune.tasks import Task
+from topwork.service.comparison.folder import (
+    MODELS,
+    PREDICTIONS,
+    PROGRESS,
+    REPLACED,
+    RESULTS,
+    has_work,
+)
+from topwork.service.comparison.results import Scored, Setup
+from topwork.service.comparison.tuning import Formula
+
+IDENTITY, SETUP, CHECKPOINTS = "identity.json", "setup.json", "checkpoints"
+Identity = dict[str, Any]
+"""All that the results depend on, each under the words that a message names it by."""
+
+
+class Done(NamedTuple):
+    """All that the rest of a run needs of a method that has finished."""
+
+    scored: Scored
+    formula: Formula
+    task: Task
+    held_out: Rows
+    held_out_outputs: Tensor
+    test_outputs: Tensor
+    notices: Sequence[str] = ()
+    """Of an earlier try, which are to be given again."""
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Of one comparison, whose models are in `out`."""
+
+    out: Path
+    keeps_models: bool = True
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.out / PROGRESS / CHECKPOINTS
+
+    def keep(self, name: str, done: Done) -> None:
+        recipe, choice, hardware = done.formula
+        tensors = {
+            "rows": torch.tensor(done.held_out),
+            "held_out": done.held_out_outputs,
+            "test": done.test_outputs,
+        }
+        values = {
+            "scored": done.scored.model_dump(),
+            "formula": [recipe.model_dump(mode="json"), choice, hardware.precision],
+            "task": asdict(done.task),
+            "notices": done.notices,
+        }
+        Record(tensors, values).write(self._file(name))
+        if not self.keeps_models:
+            shutil.rmtree(self.out / MODELS / name)
+
+    def recall(self, name: str, task: Task, hardware: Hardware) -> Done | None:
+        folder, record = self.out / MODELS / name, Record.read(self._file(name))
+        has_predictions = (self.out / PREDICTIONS / f"{name}.parquet").exists()
+        has_model = not self.keeps_models or model_folder.is_whole(folder)
+        if not (record and has_predictions and has_model):
+            shutil.rmtree(folder, ignore_errors=True)
+            return None
+        (tensors, values), (options, choice, precision) = record, record.values["formula"]
+        return Done(
+            Scored.model_validate(values["scored"]),
+            Formula(Recipe.from_options(options), choice, Hardware(hardware.device, precision)),
+            type(task)(**values["task"]),
+            tensors["rows"].numpy().copy(),
+            tensors["held_out"].clone(),
+            tensors["test"].clone(),
+            values["notices"],
+        )
+
+    def forget_checkpoints(self) -> None:
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+
+    def _file(self, name: str) -> Path:
+        return self.out / PROGRESS / f"{name}.safetensors"
+
+
+def identity_of(data: Labelled, recipe: Recipe, hardware: Hardware) -> Identity:
+    options = recipe.model_dump(mode="json", exclude=UNSEEN_IN_RESULTS)
+    named = (*catalogue.named_in(recipe.backbone), *catalogue.named_in(recipe.image_backbone))
+    local = [path for name in named if (path := Path(name).expanduser()).is_dir()]
+    facts = data.examples.facts.select(["weight", "bond", "cluster"])
+    return {f"--{name.replace('_', '-')}": value for name, value in options.items()} | {
+        "--device": hardware.device.type,
+        "--precision": hardware.precision,
+        "the rows or their split": [data.fingerprint, _digest(data.examples.table), _digest(facts)],
+        "the unlabelled rows": _digest(data.unlabelled or pa.table({})),
+        "the backbone's files": list(map(model_folder.checksums, local)),
+        "Topwork's version": version("topwork"),
+    }
+
+
+def begin(draft: Path, identity: Identity, *, overwrite: bool) -> Setup | None:
+    """Empty the draft unless it is of the same run. If it is, return what that had settled."""
+    progress, earlier = draft / PROGRESS, Identity()
+    is_spent = (draft / REPLACED).exists() and not (draft / RESULTS).exists()  # It was moved in.
+    with suppress(OSError, ValueError):
+        earlier = {} if is_spent else json.loads((progress / IDENTITY).read_bytes())
+    if earlier == identity:
+        for unfinished in list(draft.rglob("*.partial")):
+            shutil.rmtree(unfinished) if unfinished.is_dir() else unfinished.unlink(missing_ok=True)
+        with suppress(OSError, ValueError):
+            return Setup.model_validate_json((progress / SETUP).read_bytes())
+    elif earlier and has_work(draft):
+        changes = listed(_changes(earlier, identity))
+        if not overwrite:
+            raise InputError(
+                f"{draft.parent} holds an unfinished run, and this one differs in {changes}. Go on "
+                "with the same command, or add --overwrite to start again, or give another --out."
+            )
+        emit(Resumed(f"Starting again, since the unfinished run differs in {changes}."))
+    shutil.rmtree(draft)
+    progress.mkdir(parents=True)
+    write_text(progress / IDENTITY, json.dumps(identity))
+    return None
+
+
+def keep_setup(draft: Path, setup: Setup) -> None:
+    """Under a time limit it comes from timings, which a second try would not repeat."""
+    write_text(draft / PROGRESS / SETUP, setup.model_dump_json())
+
+
+def _changes(earlier: Identity, now: Identity) -> list[str]:
+    def shown(value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, list) else value
+
+    return [
+        f"{name} (it was {shown(was) if was not in (None, []) else 'not given'})"
+        if name.startswith("--")
+        else name
+        for name, value in now.items()
+        if (was := earlier.get(name)) != value
+    ]
+
+
+def _digest(table: pa.Table) -> str:
+    """An image cell may hold a temporary path. The rows' fingerprint has its contents."""
+    digest = hashlib.sha256(str(len(table)).encode())
+    for batch in table.to_batches(10_000):
+        columns = (column.to_pylist() for column in batch.columns if column.type != IMAGE)
+        for row in zip(*columns, strict=True):
+            digest.update(repr(row).encode())
+    return digest.hexdigest()

@@ -1,0 +1,46 @@
+"""--track: each check of training, and the test scores, to one of Accelerate's trackers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from topwork.finetune.errors import InputError
+from topwork.finetune.events import Checked, Event, Finished, Started, listening
+from topwork.finetune.recipe import Recipe
+from topwork.service.comparison.folder import TRACKED
+
+
+def check(recipe: Recipe) -> None:
+    if recipe.track and not find_spec(recipe.track):
+        raise InputError(f"--track {recipe.track} needs that package: pip install {recipe.track}")
+
+
+@contextmanager
+def tracked(recipe: Recipe, run: Path) -> Iterator[None]:
+    if not recipe.track:
+        yield
+        return
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+
+    kind, method = LOGGER_TYPE_TO_CLASS[recipe.track], ""
+    is_local = recipe.track == "tensorboard"
+    tracker: Any = kind(TRACKED, run) if is_local else kind(run.resolve().name)
+
+    def log(event: Event) -> None:
+        nonlocal method
+        if isinstance(event, Started):
+            method = event.method.replace(",", "")
+        elif isinstance(event, Checked | Finished):
+            # Each method counts its own steps, and wandb drops a step that goes back.
+            step = event.step if isinstance(event, Checked) and recipe.track != "wandb" else None
+            tracker.log({f"{method}/{name}": each for name, each in event.figures.items()}, step)
+
+    tracker.start()
+    tracker.store_init_configuration({name: str(each) for name, each in recipe})
+    try:
+        with listening(log):
+            yield
+    finally:
+        tracker.finish()

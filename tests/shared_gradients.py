@@ -1,0 +1,55 @@
+"""For test_devices.py to run in a network namespace: two processes against one."""
+
+import copy
+import sys
+
+import numpy as np
+import torch
+
+from tests import samples
+from topwork.finetune import team
+from topwork.finetune.data import labelled
+from topwork.finetune.encoding.inputs import Noise
+from topwork.finetune.features import Features
+from topwork.finetune.hardware import Hardware
+from topwork.finetune.methods import probe
+from topwork.finetune.recipe import Recipe
+from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.training.schedule import Schedule
+from topwork.finetune.training.stepper import Stepper
+
+BATCH_SIZES, ROWS = (7, 1), np.arange(130) % 60
+
+
+def main(backbone):
+    cpu, recipe = Hardware.choose("cpu", "fp32"), Recipe(backbone=backbone, l2=0.1)
+    data = labelled.prepare(samples.pictures(), recipe)
+    features, truth = (
+        Features(data.examples, data.roles, recipe, cpu),
+        data.task.truth(data.examples),
+    )
+    inputs = features.pretrained(data.split).inputs
+    start = probe.fit(features, data.split, data.task, recipe, {}).network.requires_grad_()
+
+    def gradients_and_outputs():
+        network = copy.deepcopy(start)
+        stepper = Stepper(network, data.task.loss, Schedule(1, 1, 7, 0.1), recipe, cpu, {})
+        with stepper.sharing():
+            for size in BATCH_SIZES:
+                noise = Noise(np.random.default_rng(0), augment=True)
+                stepper._backward(inputs, truth, np.arange(size), noise)
+                yield torch.cat([w.grad.flatten() for w in stepper.weights if w.grad is not None])
+                network.zero_grad()
+        yield outputs_of(network, inputs, ROWS, cpu)
+
+    alone, own_rows = list(gradients_and_outputs()), []
+    start.encoder.register_forward_hook(lambda _, __, output: own_rows.append(len(output)))
+    with team.of(2, cpu):
+        for shared, expected in zip(gradients_and_outputs(), alone, strict=True):
+            assert (shared - expected).norm() < 1e-4 * expected.norm()
+    assert own_rows[:2] == [4, 1]
+    assert sum(own_rows[2:]) < len(ROWS)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
