@@ -9,10 +9,12 @@ from PIL import Image
 VOCABULARY = 30_522
 SLIM = {"hidden_size": 384, "num_hidden_layers": 2, "num_attention_heads": 6}
 """As wide as the default backbones, so with caches as large, but with far less arithmetic."""
+TINY = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT_SHAPES = {
     "minilm": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
     "bert": {},
     "slim-minilm": SLIM | {"intermediate_size": 384},
+    "tiny-text": TINY | {"intermediate_size": 64},
 }
 BACKBONES = (*TEXT_SHAPES, "slim-dinov2", "resnet50", "vit_base_patch16_224")
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -54,10 +56,11 @@ def write_backbone(name: str, folder: Path) -> None:
         vocabulary = {word: number for number, word in enumerate(SPECIAL + WORDS)}
         BertTokenizer(vocab=vocabulary).save_pretrained(folder)
         BertModel(BertConfig(**TEXT_SHAPES[name])).save_pretrained(folder)
-    elif name == "slim-dinov2":
+    elif name in ("slim-dinov2", "tiny-images"):
         from transformers import Dinov2Config, Dinov2Model
 
-        Dinov2Model(Dinov2Config(**SLIM, mlp_ratio=1, patch_size=14)).save_pretrained(folder)
+        shape = SLIM if name == "slim-dinov2" else TINY
+        Dinov2Model(Dinov2Config(**shape, mlp_ratio=1, patch_size=14)).save_pretrained(folder)
     else:
         import timm
 

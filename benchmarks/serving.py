@@ -34,14 +34,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=contests, default=list(contests))
     arguments = parser.parse_args()
     texts = sources.read(arguments.table).table["text"].to_pylist()
-    with serving(arguments.model) as client:
+    with serving(f"--model={arguments.model}") as client:
         for name in arguments.only:
             contests[name](client, texts, arguments.table)
 
 
 @contextmanager
-def serving(*models: Path) -> Iterator[httpx.Client]:
-    options = [f"--model={model}" for model in models]
+def serving(*options: str) -> Iterator[httpx.Client]:
     with (
         tempfile.TemporaryDirectory() as home,
         _running(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from topwork.finetune import deadline, fence
-from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.errors import InputError, first_line, is_disk_full
 from topwork.finetune.events import stage
 
 SETTINGS_FILES = ["*.json", "*.txt", "*.model"]
@@ -96,6 +96,7 @@ def _repository(name: str) -> str:
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import httpx
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
@@ -106,7 +107,9 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
                 allow_patterns=patterns,
                 ignore_patterns=OTHER_RUNTIMES,
             )
-    except (OSError, errors.HFValidationError) as error:
+    except (OSError, RuntimeError, httpx.HTTPError, errors.HFValidationError) as error:
+        if is_disk_full(error):
+            raise OSError(f'There is no room to download "{repository}". See HF_HOME.') from None
         reason = error.__cause__ or error
         if is_offline():
             raise _not_here(f"{repository}@{revision}" if revision else repository) from error

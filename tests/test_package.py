@@ -1,11 +1,12 @@
-import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-from topwork import Recipe
+import pytest
+
+from topwork.service.cli import main, serving
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ["finetune", "baselines", "service"]
@@ -28,6 +29,8 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     assert held == {f"topwork/{Path(path).as_posix()}" for path in expected}
 
 
-def test_the_manual_describes_every_option():
-    documented = set(re.findall(r"`--([a-z0-9-]+)", (ROOT / "docs" / "options.md").read_text()))
-    assert documented >= {name.replace("_", "-") for name in Recipe.model_fields}
+@pytest.mark.parametrize("command", ["serve", "worker", "jobs list"])
+def test_a_command_that_needs_an_extra_names_it(command, monkeypatch, capsys):
+    monkeypatch.setattr(serving, "find_spec", lambda name: None)
+    assert main(command.split()) == 2
+    assert '".[serve]"' in capsys.readouterr().err

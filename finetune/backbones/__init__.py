@@ -44,7 +44,12 @@ def explaining_faults(name: str, modality: Modality) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (*INCOMPATIBLE, OSError, KeyError, SafetensorError) as error:
+    except SafetensorError as error:
+        raise InputError(
+            f'The weights of "{name}" are damaged ({first_line(error)}). Copy them again, or '
+            f"remove them from the Hub's cache, under HF_HOME."
+        ) from error
+    except (*INCOMPATIBLE, OSError, KeyError) as error:
         raise InputError(
             f'"{name}" cannot serve as a backbone for {modality} ({first_line(error)}). '
             f"Give --backbone another model, such as {_usual(modality)}."

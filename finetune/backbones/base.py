@@ -167,6 +167,8 @@ def unfused_attention(model: nn.Module) -> Iterator[None]:
 
 def from_pretrained(kind: Any, folder: Path, **options: object) -> Any:
     """A transformers model with fp32 master weights, none of them missing, and no stored code."""
+    from transformers import PreTrainedConfig
+
     with quiet_transformers():
         model, report = kind.from_pretrained(
             folder,
@@ -178,6 +180,8 @@ def from_pretrained(kind: Any, folder: Path, **options: object) -> Any:
         )
     if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
         raise ValueError(f"{len(missing)} of its weights are missing, such as {min(missing)}")
+    plain = PreTrainedConfig()  # The labels of the old head are left behind with it.
+    model.config.id2label, model.config.label2id = plain.id2label, plain.label2id
     return model.eval()
 
 

@@ -40,7 +40,7 @@ class Files:
     config: Path | None = None
     """A TOML file of options. Flags win over it."""
     overwrite: bool = False
-    """Replace the finished run in the run folder."""
+    """Replace a finished run, or a stopped one of other data or options."""
     dry_run: bool = False
     """Show the columns' roles and the split, and stop."""
 

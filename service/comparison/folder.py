@@ -62,15 +62,16 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        draft.mkdir(exist_ok=True)
     except Timeout:
         raise InputError(f"Another run is writing {folder}. Wait, or give another --out.") from None
     except OSError as error:
+        _unlock(lock)
         raise InputError(
             f"{folder} cannot be written ({first_line(error)}). Give another --out."
         ) from None
     try:
         check(folder, overwrite=overwrite)
-        draft.mkdir(exist_ok=True)
         yield draft
         _move_in(draft, folder)
         shutil.rmtree(draft, ignore_errors=True)
@@ -84,11 +85,16 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
             ) from error
         raise
     finally:
+        _unlock(lock)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _unlock(lock: FileLock) -> None:
+    if lock.is_locked:
         with suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
 
 
 def has_work(draft: Path) -> bool:

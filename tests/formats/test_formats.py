@@ -1,0 +1,52 @@
+"""What a release wrote must open in every later one. Never write these folders again.
+
+Each has a run on rows of text, image and table, with every kind of head, and a job store.
+"""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import topwork
+from topwork.service.server.settings import Site
+from topwork.service.server.store import Store
+
+FORMATS = sorted(Path(__file__).parent.glob("[0-9]"))
+pytestmark = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+
+
+def test_its_models_predict_what_they_did(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    assert len(expected) >= 8
+    for name, columns in expected.items():
+        model = topwork.load(folder / name, device="cpu", precision="fp32")
+        found = model.predict_table(folder / "rows.parquet", probabilities=bool(model.classes))
+        for column, values in columns.items():
+            if isinstance(values[0], float):
+                np.testing.assert_allclose(found[column], values, rtol=1e-4, atol=1e-4)
+            else:
+                assert found[column].to_pylist() == values
+
+
+def test_its_run_is_scored_and_reported_again(folder, tmp_path):
+    results = json.loads((folder / "run/results.json").read_text())
+    report = topwork.report(folder / "run", out=tmp_path / "report.md")
+    assert all(method in report.read_text() for method in results["methods"])
+    scored = topwork.evaluate(folder / "run", folder / "rows.parquet", quiet=True)
+    assert (scored.method, scored.rows) == (results["best"], 6)
+
+
+def test_its_job_store_opens_with_its_jobs(folder, tmp_path):
+    home = shutil.copytree(folder / "home", tmp_path / "home")
+    with closing(sqlite3.connect(home / "jobs.sqlite")) as database:
+        database.executescript((home / "jobs.sql").read_text())
+    (store := Store(Site(home))).open()
+    cancelled, failed, succeeded = store.jobs(10)
+    assert [job.status for job in store.jobs(10)] == ["cancelled", "failed", "succeeded"]
+    assert (cancelled.data, "no column" in failed.error) == ("houses.csv", True)
+    assert topwork.load(store.result(succeeded.id) / "run").method == "linear"
