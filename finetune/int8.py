@@ -1,6 +1,7 @@
 """Prediction with the backbones in int8 on ONNX Runtime, once it is seen to agree with fp32."""
 
 import hashlib
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -122,4 +123,4 @@ def _keep(made: Path, kept: Path) -> None:
     with suppress(OSError):  # The cache may be read-only, or full.
         kept.parent.mkdir(parents=True, exist_ok=True)
         with drafted(kept) as draft:
-            draft.write_bytes(made.read_bytes())
+            shutil.copyfile(made, draft)

@@ -231,8 +231,12 @@ def explain(error: ValidationError, known: Sequence[str] = tuple(Recipe.model_fi
             faults.append(f'There is no option "{name}".{suggestion(name, known)}')
         else:
             rule = fault["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-            faults.append(f"--{name.replace('_', '-')} cannot be {fault['input']}: {rule}.")
+            faults.append(f"{flag(name)} cannot be {fault['input']}: {rule}.")
     return " ".join(faults)
+
+
+def flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
 
 
 def _keyword(name: str) -> str:

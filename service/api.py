@@ -1,7 +1,6 @@
 """The public functions that train and score. The command line is a thin layer over these."""
 
 import math
-import os
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,10 +18,9 @@ from topwork.service import methods
 from topwork.service.comparison import evaluation, folder, journal, timetable, tracking
 from topwork.service.comparison.results import Evaluation, Plan, Results
 from topwork.service.comparison.study import Study
+from topwork.service.methods import StrPath
 from topwork.service.report import terminal, writing
 from topwork.service.report.progress import showing_progress
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +68,7 @@ def compare(
     **options: Any,
 ) -> Run:
     """Train every method on one split and write a run folder. `options` are those of Recipe."""
-    path = _path(out) or folder.default_for(data, overwrite=overwrite)
+    path = _path(out) or folder.default_for(data)
     folder.check(path, overwrite=overwrite)
     recipe = _recipe(config, options)
     seconds = (recipe.time_limit or math.inf) - deadline.spent() - timetable.SECONDS_TO_EXIT
@@ -85,7 +83,7 @@ def compare(
                 with team.of(recipe.devices, study.hardware):
                     study.prepare(_path(against), setup)
                     journal.keep_setup(draft, study.setup)
-                    with tracking.tracked(recipe, path):
+                    with tracking.tracked(recipe, path, is_resumed=bool(setup)):
                         writing.finish(draft, study.run(draft, notices))
     results = folder.read_results(path)
     if not quiet:

@@ -19,6 +19,7 @@ from topwork.finetune.tasks import Task
 from topwork.service.comparison.folder import RESULTS, best_model_of
 from topwork.service.comparison.results import Family
 
+StrPath = str | os.PathLike[str]
 PENALTIES = ("l1", "l2")
 READING = {"max_tokens": "text", "windows": "text", "image_size": "image"}
 """The options for how a backbone reads, and what it reads."""
@@ -125,14 +126,12 @@ def runnable(names: Sequence[str], roles: Roles) -> dict[str, Method]:
     return {name: METHODS[name] for name in names if not METHODS[name].obstacle(roles)}
 
 
-def load(
-    path: str | os.PathLike[str], *, device: Device = "auto", precision: ScoringPrecision = "auto"
-) -> Model:
+def load(path: StrPath, *, device: Device = "auto", precision: ScoringPrecision = "auto") -> Model:
     """Load a model folder, or the best model of a run folder."""
     return model_folder.load(model_folder_of(path), BUILDERS, hardware_to_score(device, precision))
 
 
-def loaded(model: Model | str | os.PathLike[str]) -> Model:
+def loaded(model: Model | StrPath) -> Model:
     return model if isinstance(model, Model) else load(model)
 
 
@@ -147,6 +146,6 @@ def is_saved_in(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (model_folder.MANIFEST, RESULTS))
 
 
-def model_folder_of(path: str | os.PathLike[str]) -> Path:
+def model_folder_of(path: StrPath) -> Path:
     folder = Path(path).expanduser()
     return folder if (folder / model_folder.MANIFEST).is_file() else best_model_of(folder)

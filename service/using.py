@@ -19,9 +19,8 @@ from topwork.service.batch import embedding
 from topwork.service.batch.job import Job, Work, check_output
 from topwork.service.batch.predicting import predicting
 from topwork.service.batch.tally import Labelled
+from topwork.service.methods import StrPath
 from topwork.service.report.progress import showing_progress
-
-StrPath = str | os.PathLike[str]
 
 
 def predict(

@@ -188,11 +188,13 @@ def _only_rows(table: nn.Embedding, ids: np.ndarray) -> Iterator[None]:
     used = torch.from_numpy(ids).long().to(whole.device)
     new_id = used.new_zeros(len(whole)).index_put_((used,), torch.arange(len(used)).to(used))
     table.weight, table.padding_idx = nn.Parameter(whole.detach()[used]), None
-    hook = table.register_forward_pre_hook(lambda _, args: (new_id[args[0]],))
+    table.register_buffer("new_id", new_id, persistent=False)  # So that it moves with the table.
+    hook = table.register_forward_pre_hook(lambda own, args: (own.get_buffer("new_id")[args[0]],))
     try:
         yield
     finally:
         hook.remove()
+        del table.new_id
         whole.detach()[used] = table.weight.detach()
         table.weight, table.padding_idx = whole, padding
 

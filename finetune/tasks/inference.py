@@ -12,7 +12,7 @@ from topwork.finetune.data.cells import ANSWERS, are_answers, is_list, tidy_colu
 from topwork.finetune.data.kinds import are_codes
 from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.examples import Examples, Roles, folded
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.recipe import Recipe, flag
 from topwork.finetune.tasks.base import Task
 from topwork.finetune.tasks.binary import Binary
 from topwork.finetune.tasks.classification import Classification
@@ -42,7 +42,7 @@ def infer(examples: Examples, roles: Roles, recipe: Recipe) -> type[Task]:
     for option, need in NEEDS.items():
         if getattr(recipe, option) is not None and option not in kind.OPTIONS:
             raise InputError(
-                f"--{option.replace('_', '-')} needs {need}, which {quoted(roles.labels)} is not, "
+                f"{flag(option)} needs {need}, which {quoted(roles.labels)} is not, "
                 f"read as {kind.kind}. Leave it out, or give --task."
             )
     return kind

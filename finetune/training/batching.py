@@ -12,9 +12,9 @@ def shuffled(inputs: Inputs, rows: Rows, size: int, rng: np.random.Generator) ->
     """One epoch's batches. Where padding would cost time, rows of like length go together."""
     rows = rng.permutation(rows)
     if not inputs.is_padded:
-        return _cut(rows, size)
-    pools = _cut(rows, size * BATCHES_SORTED_TOGETHER)
-    batches = [batch for pool in pools for batch in _cut(pool[inputs.sizes[pool].argsort()], size)]
+        return cut(rows, size)
+    pools = cut(rows, size * BATCHES_SORTED_TOGETHER)
+    batches = [batch for pool in pools for batch in cut(pool[inputs.sizes[pool].argsort()], size)]
     return [batches[index] for index in rng.permutation(len(batches))]
 
 
@@ -29,5 +29,5 @@ def longest_first(sizes: np.ndarray, budget: int, most_rows: int) -> list[Rows]:
     return batches
 
 
-def _cut(rows: Rows, size: int) -> list[Rows]:
+def cut(rows: Rows, size: int) -> list[Rows]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -23,6 +23,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.finetune.records import Record
 from topwork.finetune.tasks import Truth
 from topwork.finetune.training import memory
+from topwork.finetune.training.batching import cut
 from topwork.finetune.training.inference import shared_out
 from topwork.finetune.training.lesson import Loss
 from topwork.finetune.training.schedule import Schedule
@@ -138,7 +139,7 @@ class Stepper:
         network, total = self._network, torch.zeros_like(self._loss)
         processes, scaler = team.size_for(network), self._accelerator.scaler
         size = min(self._rows_at_once, math.ceil(len(rows) / processes))
-        pieces = [rows[start : start + size] for start in range(0, len(rows), size)]
+        pieces = cut(rows, size)
         # Dividing by the full batch size gives the rows of a short last batch no extra weight.
         share = torch.full_like(total, 1 / self._schedule.batch_size)
         learn = partial(

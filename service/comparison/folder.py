@@ -25,13 +25,13 @@ REFIT = "refit"
 DRAFT, PROGRESS, REPLACED, TRACKED = ".unfinished", "progress", "replaced", "tensorboard"
 
 
-def default_for(data: object, *, overwrite: bool) -> Path:
-    """runs/NAME, or the first of runs/NAME-2 and so on that is free."""
+def default_for(data: object) -> Path:
+    """runs/NAME, or the first of runs/NAME-2 and so on that holds no finished run."""
     is_named = isinstance(data, str | os.PathLike)
     name = (Path(str(data)).resolve().name.partition(".")[0] if is_named else "") or "run"
     numbered = (f"{name}-{number}" for number in itertools.count(2))
     folders = (Path("runs", each) for each in itertools.chain([name], numbered))
-    return next(folder for folder in folders if overwrite or not _entries(folder))
+    return next(folder for folder in folders if not _entries(folder))
 
 
 def check(folder: Path, *, overwrite: bool) -> None:
@@ -58,7 +58,7 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
     Its entries then replace an old run's, and nothing else.
     """
     draft, lock = folder / DRAFT, FileLock(folder / ".lock", blocking=False)
-    is_new = not folder.exists()
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -86,8 +86,9 @@ def drafting(folder: Path, *, overwrite: bool) -> Iterator[Path]:
         raise
     finally:
         _unlock(lock)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+        with suppress(OSError):  # They are not empty.
+            for each in made:
+                each.rmdir()
 
 
 def _unlock(lock: FileLock) -> None:

@@ -22,7 +22,7 @@ from topwork.finetune.errors import InputError, listed
 from topwork.finetune.events import Resumed, emit
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
-from topwork.finetune.recipe import UNSEEN_IN_RESULTS, Recipe
+from topwork.finetune.recipe import UNSEEN_IN_RESULTS, Recipe, flag
 from topwork.finetune.records import Record
 from topwork.finetune.tasks import Task
 from topwork.service.comparison.folder import (
@@ -61,9 +61,9 @@ class Journal:
     out: Path
     keeps_models: bool = True
 
-    @property
-    def checkpoints(self) -> Path:
-        return self.out / PROGRESS / CHECKPOINTS
+    def checkpoints(self, name: str) -> Path:
+        """distil finds its teacher among those of full."""
+        return self.out / PROGRESS / CHECKPOINTS / ("full" if name == "distil" else name)
 
     def keep(self, name: str, done: Done) -> None:
         recipe, choice, hardware = done.formula
@@ -100,8 +100,8 @@ class Journal:
             values["notices"],
         )
 
-    def forget_checkpoints(self) -> None:
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
+    def forget_checkpoints(self, name: str) -> None:
+        shutil.rmtree(self.checkpoints(name), ignore_errors=True)
 
     def _file(self, name: str) -> Path:
         return self.out / PROGRESS / f"{name}.safetensors"
@@ -112,7 +112,7 @@ def identity_of(data: Labelled, recipe: Recipe, hardware: Hardware) -> Identity:
     named = (*catalogue.named_in(recipe.backbone), *catalogue.named_in(recipe.image_backbone))
     local = [path for name in named if (path := Path(name).expanduser()).is_dir()]
     facts = data.examples.facts.select(["weight", "bond", "cluster"])
-    return {f"--{name.replace('_', '-')}": value for name, value in options.items()} | {
+    return {flag(name): value for name, value in options.items()} | {
         "--device": hardware.device.type,
         "--precision": hardware.precision,
         "the rows or their split": [data.fingerprint, _digest(data.examples.table), _digest(facts)],

@@ -41,7 +41,7 @@ def _refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Ref
     with (
         deadline.wrapping_up(deadline.left() - scoring),
         without_notices(),
-        checkpoints.kept_in(Journal(out).checkpoints) as keeper,
+        checkpoints.kept_in(Journal(out).checkpoints(folder.REFIT)) as keeper,
     ):
         fitted = comparison.tuner.retrain(METHODS[name], formula, more)
     seconds = time.perf_counter() - started + keeper.earlier_seconds

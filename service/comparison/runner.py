@@ -32,7 +32,7 @@ from topwork.service.comparison.results import Failed, Scored, Tried
 from topwork.service.comparison.timetable import Timetable
 from topwork.service.comparison.tuning import Formula, Tuner, Validated
 from topwork.service.methods import BUILDERS, METHODS, READING, Method, runnable
-from topwork.service.report.wording import duration, figure
+from topwork.service.wording import duration, figure
 
 SHARE_BEFORE_RETRAINING = 0.45
 
@@ -99,8 +99,8 @@ class Comparison:
             if name == "full" and has_no_room and "lora" not in methods:
                 notice("full does not fit in memory, so lora runs in its place.")
                 queue.insert(0, "lora")
-            if not done and "distil" not in queue:  # Its teacher is full.
-                journal.forget_checkpoints()
+            if name != "full" or "distil" not in queue:
+                journal.forget_checkpoints(name)
             if name == "top":
                 self.features.forget_frozen_outputs()
             if "epochs" in METHODS[name].options:
@@ -153,7 +153,7 @@ class Comparison:
         with (
             self._timetable.allowance(method, later),
             self.features.cache.timing() as clock,
-            checkpoints.kept_in(journal.checkpoints) as keeper,
+            checkpoints.kept_in(journal.checkpoints(name)) as keeper,
         ):
             validated, tried, final = self._train(method, later, hardware)
         task, truth, fitted = (

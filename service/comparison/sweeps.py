@@ -7,7 +7,7 @@ from itertools import product
 from topwork.finetune.errors import InputError, listed, suggestion
 from topwork.finetune.examples import Roles
 from topwork.finetune.fitted import Choice
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.recipe import Recipe, flag
 from topwork.service.methods import METHODS, READING, Method, runnable
 
 MOST_COMBINATIONS = 200
@@ -22,10 +22,10 @@ def values_of(recipe: Recipe) -> dict[str, list[int | float]]:
         if name not in SEARCHABLE:
             raise InputError(
                 f'--search cannot try "{typed}".{suggestion(name, SEARCHABLE)} It takes the '
-                f"numbers that train a method: {listed(map(flag, SEARCHABLE), len(SEARCHABLE))}."
+                f"numbers that train a method: {listed(map(_typed, SEARCHABLE), len(SEARCHABLE))}."
             )
         if not (values := [cell.strip() for cell in cells.split(",") if cell.strip()]):
-            raise InputError(f"--search {assignment} has no values. Write {flag(name)}=A,B,C.")
+            raise InputError(f"--search {assignment} has no values. Write {_typed(name)}=A,B,C.")
         checked = (getattr(Recipe.from_options({name: value}), name) for value in values)
         numbers = (each[0] if isinstance(each, tuple) else each for each in checked)
         lists[name] = list(dict.fromkeys([*lists.get(name, []), *numbers]))
@@ -36,13 +36,13 @@ def check(recipe: Recipe, roles: Roles) -> None:
     lists, methods = values_of(recipe), runnable(recipe.methods, roles).values()
     for name in lists:
         if getattr(recipe, name) != Recipe.model_fields[name].default:
-            raise InputError(f"--{flag(name)} is both given and searched. Leave one out.")
+            raise InputError(f"{flag(name)} is both given and searched. Leave one out.")
         if name in READING and READING[name] not in roles.modalities:
-            raise InputError(f"--search {flag(name)} needs a column of {READING[name]}.")
+            raise InputError(f"--search {_typed(name)} needs a column of {READING[name]}.")
         if not any(name in method.options for method in methods):
             users = [each for each, method in METHODS.items() if name in method.options]
             raise InputError(
-                f"--search {flag(name)} would change none of this run's methods. "
+                f"--search {_typed(name)} would change none of this run's methods. "
                 f"It is for {listed(users)}."
             )
     if (count := math.prod(map(len, lists.values()))) > MOST_COMBINATIONS:
@@ -71,5 +71,5 @@ def applied(recipe: Recipe, choice: Choice) -> Recipe:
     return Recipe.from_options(recipe.model_dump() | choice)
 
 
-def flag(option: str) -> str:
-    return option.replace("_", "-")
+def _typed(option: str) -> str:
+    return flag(option).removeprefix("--")

@@ -18,7 +18,7 @@ def check(recipe: Recipe) -> None:
 
 
 @contextmanager
-def tracked(recipe: Recipe, run: Path) -> Iterator[None]:
+def tracked(recipe: Recipe, run: Path, *, is_resumed: bool) -> Iterator[None]:
     if not recipe.track:
         yield
         return
@@ -26,6 +26,9 @@ def tracked(recipe: Recipe, run: Path) -> Iterator[None]:
 
     kind, method = LOGGER_TYPE_TO_CLASS[recipe.track], ""
     is_local = recipe.track == "tensorboard"
+    if is_local and not is_resumed:  # Two runs' curves would be drawn as one.
+        for events in (run / TRACKED).glob("events.out.tfevents.*"):
+            events.unlink()
     tracker: Any = kind(TRACKED, run) if is_local else kind(run.resolve().name)
 
     def log(event: Event) -> None:

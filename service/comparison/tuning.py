@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from topwork.baselines import mlp
 from topwork.finetune import deadline
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.data.split import folds_of
@@ -50,7 +51,7 @@ class Validated:
 
 
 class Tuner:
-    """It is never handed the test rows, so these cannot sway any choice."""
+    """It is handed no test rows to choose by, so these cannot sway any choice."""
 
     def __init__(self, data: Labelled, recipe: Recipe, hardware: Hardware) -> None:
         train, validation, _ = data.split
@@ -76,6 +77,9 @@ class Tuner:
         # Values that are meant for a backbone must not weaken a baseline.
         if method.family == "baseline" or not is_searched:
             sweep.attempt({})
+        is_beside_a_backbone = any(METHODS[n].family != "baseline" for n in self.recipe.methods)
+        if method.fit is mlp.fit and self.recipe.learning_rate and is_beside_a_backbone:
+            sweep.attempt({"learning_rate": mlp.LEARNING_RATE})
         for choice in sweeps.combinations(self.recipe, method.options) if is_searched else ():
             sweep.attempt(choice)
         if may_use_spare_time and not is_searched:

@@ -16,7 +16,7 @@ from topwork.service.comparison.results import (
     Scored,
 )
 from topwork.service.methods import METHODS
-from topwork.service.report.wording import amount, duration, figure, span, unit
+from topwork.service.wording import amount, duration, figure, span, unit
 
 
 class Question(NamedTuple):

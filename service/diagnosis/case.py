@@ -12,7 +12,7 @@ from topwork.finetune.tasks import Task
 from topwork.service.comparison.intervals import Graded
 from topwork.service.comparison.results import Failed, Scored
 from topwork.service.comparison.runner import Comparison
-from topwork.service.report.wording import figure
+from topwork.service.wording import figure
 
 TRAINING_ROWS_SCORED = 300
 

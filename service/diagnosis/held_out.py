@@ -17,7 +17,7 @@ from topwork.service.comparison.class_scores import as_set
 from topwork.service.comparison.intervals import FEWEST_GROUPS, Graded, paired_interval
 from topwork.service.comparison.results import Finding
 from topwork.service.diagnosis.case import Case
-from topwork.service.report.wording import figure
+from topwork.service.wording import figure
 
 MOST_PAIRS_COMPARED = 30_000_000
 MOST_ROWS_STORED = 100_000

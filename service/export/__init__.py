@@ -118,6 +118,7 @@ def _describe(model: Model, name: str, folder: Path, reading: dict[str, object])
     templates, modality = files(__package__) / "templates", next(iter(model.roles.modalities))
     stem = f"onnx-{modality}" if name == "onnx" else name
     example = "\n".join((templates / f"{each}.txt").read_text() for each in (stem, "ending"))
+    example = example.replace("$pictures", (templates / "pictures.txt").read_text())
     (folder / "example.py").write_text(example)
     argument = '"Some text" "Another"' if modality == "text" else "photo.jpg another.png"
     readme = (templates / "readme.txt").read_text()

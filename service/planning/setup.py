@@ -13,7 +13,7 @@ from topwork.service.comparison.results import Setup
 from topwork.service.methods import runnable
 from topwork.service.planning import backbone_choice
 from topwork.service.planning.sizing import Sizer, TooShort
-from topwork.service.report.wording import as_flags
+from topwork.service.wording import as_flags
 
 SAFETY = 1.3
 """A limit that is suggested must do on a slower day too."""

@@ -4,7 +4,7 @@ from topwork.finetune import metrics
 from topwork.service.comparison import verdict
 from topwork.service.comparison.results import Results
 from topwork.service.report.document import Answer
-from topwork.service.report.wording import amount, figure, unit
+from topwork.service.wording import amount, figure, unit
 
 MOST_STEPS = 3
 

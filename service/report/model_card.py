@@ -1,21 +1,24 @@
 """A short account of one model, which quotes none of its rows."""
 
+from typing import get_args
+
 from topwork.finetune import metrics
 from topwork.finetune.errors import listed
+from topwork.finetune.recipe import Kind
 from topwork.service.comparison.folder import REFIT
 from topwork.service.comparison.results import PRETRAINED, Results
 from topwork.service.comparison.verdict import on_the_refit
 from topwork.service.methods import METHODS
 from topwork.service.report.document import Block, Code, Document, Section, Table
 from topwork.service.report.of_run import subtitle
-from topwork.service.report.wording import duration, figure, span
+from topwork.service.wording import duration, figure, span
 
 
 def document(results: Results, name: str) -> Document:
     refit = results.refit if name == REFIT else None
     trained, name = refit or results.scored[name], refit.method if refit else name
     family, columns = results.scored[name].family, results.data.columns
-    kinds = ("text", "image", "number", "category", "date")
+    kinds = get_args(Kind)
     inputs = {n: kind for n, role in columns.items() if (kind := role.partition(",")[0]) in kinds}
     backbones = " and ".join(map(str, results.backbones.values()))
     origin = f"from {backbones}" if family in (*PRETRAINED, "distilled") else "from scratch"

@@ -7,7 +7,7 @@ from statistics import mean, stdev
 from topwork.finetune import metrics
 from topwork.service.comparison.results import Results, Scored
 from topwork.service.report.document import Axis, Block, Chart, Point, Series, Table
-from topwork.service.report.wording import (
+from topwork.service.wording import (
     amount,
     as_flags,
     cross_validated,

@@ -8,7 +8,7 @@ import pyarrow as pa
 from topwork.finetune.tasks.regression import matrix_of
 from topwork.service.comparison.results import Target
 from topwork.service.report.document import Axis, Block, Chart, Series, Table
-from topwork.service.report.wording import quantity
+from topwork.service.wording import quantity
 
 MOST_DOTS, MOST_QUANTITIES = 1_000, 8
 

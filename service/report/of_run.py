@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from topwork.finetune.errors import counted, listed
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.recipe import Recipe, flag
 from topwork.service.comparison import folder, verdict
 from topwork.service.comparison.results import Glimpses, Mistake, Results
 from topwork.service.report import of_classes, of_methods, of_quantities
@@ -22,7 +22,7 @@ from topwork.service.report.document import (
     Series,
     Table,
 )
-from topwork.service.report.wording import quantity
+from topwork.service.wording import quantity
 
 
 def document(run: Path, results: Results, *, no_examples: bool) -> Document:
@@ -71,17 +71,17 @@ def command(results: Results) -> str:
     words += ["--against", results.against.model] if results.against else []
     options = Recipe.from_options(results.recipe).model_dump(exclude_defaults=True)
     for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
+        typed = flag(name)
         if name in ("methods", "mlp_widths"):
             value = ",".join(map(str, value))
         for each in value if isinstance(value, tuple) else [value]:
             is_like_a_flag = str(each).startswith("-")
             words += (
-                [flag]
+                [typed]
                 if each is True
-                else [f"{flag}={each}"]
+                else [f"{typed}={each}"]
                 if is_like_a_flag
-                else [flag, str(each)]
+                else [typed, str(each)]
             )
     return shlex.join(words)
 

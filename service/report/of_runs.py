@@ -9,7 +9,7 @@ from topwork.service.comparison import pairing
 from topwork.service.comparison.results import Results
 from topwork.service.report.document import Answer, Code, Document, Section, Table
 from topwork.service.report.of_run import command, subtitle
-from topwork.service.report.wording import amount, duration, figure, size, span, unit
+from topwork.service.wording import amount, duration, figure, size, span, unit
 
 
 def document(runs: Mapping[Path, Results]) -> Document:

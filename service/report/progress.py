@@ -9,7 +9,7 @@ from rich import progress
 from topwork.finetune.errors import printable
 from topwork.finetune.events import Event, Finished, Notice, Progress, Resumed, Started, listening
 from topwork.service.report.terminal import console
-from topwork.service.report.wording import duration
+from topwork.service.wording import duration
 
 SECONDS_BETWEEN_LOG_LINES = 30
 

@@ -19,7 +19,7 @@ from topwork.service.comparison.results import (
     Target,
 )
 from topwork.service.comparison.verdict import on_the_refit, on_the_rival
-from topwork.service.report.wording import as_flags, cross_validated, duration, figure, span
+from topwork.service.wording import as_flags, cross_validated, duration, figure, span
 
 MOST_COLUMNS_NAMED = 12
 

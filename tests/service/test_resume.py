@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 
 import topwork
 from tests import samples
+from topwork.baselines import linear
 from topwork.finetune import model_folder, records
 from topwork.finetune.events import Finished, Progress, Resumed, listening
 from topwork.finetune.training import checkpoints
@@ -194,6 +195,23 @@ def test_a_run_stopped_while_it_replaces_another_is_moved_in_whole(train, monkey
     assert outcome(out) == outcome(train(DATA, methods="linear"))
 
 
+@pytest.mark.usefixtures("_every_step_is_kept")
+def test_a_method_that_fails_again_costs_no_other_its_checkpoint(
+    train, monkeypatch, tmp_path, steps
+):
+    monkeypatch.delattr(linear, "solve_head")
+    options = {"methods": "linear,mlp", "epochs": 2, "out": tmp_path / "run"}
+    with pytest.raises(KeyboardInterrupt), stopping(lambda _: len(steps) == 3):
+        train(DATA, **options)
+    assert resumptions(train, DATA, **options) == ["going on from step 3"]
+
+
+def test_overwrite_with_no_out_never_takes_a_finished_run(train, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    first = train(DATA, methods="linear", out=None)
+    assert train(DATA, methods="knn", out=None, overwrite=True).folder != first.folder
+
+
 def full_disk(*_):
     raise SafetensorError(f"I/O error: No space left on device (os error {errno.ENOSPC})")
 
@@ -210,7 +228,7 @@ def test_only_the_latest_checkpoint_is_kept_and_training_can_do_without(train, m
     save, held = records.save_file, []
 
     def counting(tensors, path, metadata):
-        if path.parent.name == "checkpoints":
+        if path.parent.name == "mlp":
             held.append(len(list(path.parent.iterdir())))
             if len(held) > 5:
                 full_disk()

@@ -59,3 +59,8 @@ def test_a_value_that_diverges_does_not_cost_the_others(train):
 def test_a_bad_search_is_refused_before_training(train, options, message):
     with pytest.raises(topwork.InputError, match=message):
         train(DATA, **options)
+
+
+def test_a_backbones_learning_rate_does_not_weaken_the_baseline(train):
+    run = train(samples.texts(), methods="mlp,probe", learning_rate=1e-7, epochs=10)
+    assert run.results.scored["mlp"].validation["accuracy"] > 0.9

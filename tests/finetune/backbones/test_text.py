@@ -92,6 +92,13 @@ def test_packed_batches_match_the_plain_pass(case, calm):
         assert_close(backbone(batch), plain)
 
 
+def test_a_few_ragged_rows_are_packed_to_predict_and_give_the_same(case):
+    _, backbone, inputs, plain = case
+    adapted = backbone.adapted_to_predict(inputs)
+    assert adapted.batch(ROWS).is_packed == inputs.can_pack
+    assert_close(outputs_of(backbone, adapted, ROWS, CPU), plain)
+
+
 @torch.no_grad()
 def test_cached_frozen_blocks_match_the_plain_pass(case, calm):
     _, backbone, inputs, plain = case

@@ -4,6 +4,7 @@ import math
 
 from topwork.finetune import metrics
 from topwork.finetune.fitted import Choice
+from topwork.finetune.recipe import flag
 from topwork.service.comparison.results import Interval, Scored
 
 
@@ -43,7 +44,7 @@ def cross_validated(metric: str, method: Scored) -> str:
 
 def as_flags(options: Choice) -> str:
     flags = (
-        f"--{name.replace('_', '-')} {value:{'g' if isinstance(value, float) else ''}}"
+        f"{flag(name)} {value:{'g' if isinstance(value, float) else ''}}"
         for name, value in options.items()
     )
     return " ".join(flags) or "its defaults"
