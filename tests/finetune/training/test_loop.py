@@ -115,10 +115,11 @@ def test_each_penalty_shrinks_the_weights(train, option):
 
 def test_the_users_settings_are_the_ones_used(train):
     options = {"learning_rate": 0.002, "batch_size": 5, "epochs": 2, "mlp_widths": "7,4"}
-    run = train(samples.texts(), methods="mlp,top,full", max_tokens=6, **options)
-    for method in run.results.scored.values():
+    run = train(samples.texts(), methods="top,full", max_tokens=6, **options)
+    baseline = train(samples.texts(), methods="mlp", **options)
+    for method in *run.results.scored.values(), baseline.results.scored["mlp"]:
         assert Schedule(**method.history["schedule"]) == Schedule(2, 2, 5, 0.002)
-    assert run.load("mlp").network.head.rest[2].weight.shape == (4, 7)
+    assert baseline.load().network.head.rest[2].weight.shape == (4, 7)
     assert run.load("full").preprocessor.parts["text"].max_tokens == 6
 
 
@@ -139,9 +140,9 @@ def test_a_loss_that_turns_nan_in_half_precision_is_retried_in_fp32(train, monke
 
 
 def test_a_method_that_diverges_is_listed_as_failed_and_never_ranked(train):
-    run = train(samples.texts(), methods="constant,mlp,full", learning_rate=1e30, epochs=2)
+    run = train(samples.texts(), methods="constant,top,full", learning_rate=1e30, epochs=2)
     assert run.best == "constant"
-    for name in "mlp", "full":
+    for name in "top", "full":
         assert "NaN" in run.results.methods[name].error
     assert [path.name for path in (run.folder / "models").iterdir()] == ["constant"]
 
