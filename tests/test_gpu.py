@@ -77,6 +77,22 @@ def test_training_follows_the_same_curve_as_on_the_cpu(backbone, method, tmp_pat
     np.testing.assert_allclose(losses("cuda"), losses("cpu"), rtol=5e-2)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one CUDA device")
+def test_two_gpus_follow_the_same_curve_as_one(tmp_path):
+    options = {"backbone": samples.random_text_backbone(tmp_path / "backbone"), "quiet": True}
+    options |= {"methods": "top,full", "epochs": 2, "precision": "fp32"}
+
+    def losses(devices):
+        run = topwork.compare(
+            samples.texts(80), devices=devices, out=tmp_path / str(devices), **options
+        )
+        return [
+            epoch.validation_loss for each in run.results.scored.values() for epoch in each.curve
+        ]
+
+    np.testing.assert_allclose(losses(2), losses(1), rtol=2e-2)
+
+
 def test_fp16_trains_with_loss_scaling(tmp_path):
     backbone = samples.random_text_backbone(tmp_path / "backbone")
     options = {"backbone": backbone, "precision": "fp16", "epochs": 4, "quiet": True}

@@ -3,7 +3,7 @@
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Form, Header, Query, Request, UploadFile
 from fastapi.responses import FileResponse, JSONResponse, Response
@@ -19,6 +19,7 @@ from topwork.service.server.desk import Desk
 from topwork.service.server.jobs import Job, Kind, Refusal
 from topwork.service.server.online import Online
 from topwork.service.server.settings import MOST_ROWS_A_REQUEST
+from topwork.service.server.uploads import Files
 
 REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 router = APIRouter()
@@ -56,7 +57,7 @@ def online_of(request: Request) -> Online:
     return online
 
 
-def files_of(**uploads: UploadFile | None) -> dict[str, tuple[str, BinaryIO]]:
+def files_of(**uploads: UploadFile | None) -> Files:
     return {part: (each.filename or "", each.file) for part, each in uploads.items() if each}
 
 

@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse, Response
 from topwork.finetune import metrics, model_folder
 from topwork.finetune.errors import InputError
 from topwork.service.comparison.folder import read_results
-from topwork.service.server import preview
+from topwork.service.server import preview, uploads
 from topwork.service.server.api import desk_of, files_of, online_of
 from topwork.service.server.desk import Desk
 from topwork.service.server.guard import SESSION_SECONDS
@@ -53,12 +53,14 @@ def front_page(request: Request, older: int = 0) -> Response:
 
 @router.post("/uploads")
 def upload(request: Request, data: UploadFile) -> Response:
-    return _go_to(f"/uploads/{desk_of(request).new_upload(files_of(data=data)).path.name}")
+    saved = uploads.save(desk_of(request).store.home, files_of(data=data))
+    return _go_to(f"/uploads/{saved.path.name}")
 
 
 @router.get("/uploads/{name}")
 def preview_page(request: Request, name: str) -> Response:
-    return page("preview", upload=name, preview=preview.of(desk_of(request).upload(name)))
+    found = uploads.find(desk_of(request).store.home, name)
+    return page("preview", upload=name, preview=preview.of(found))
 
 
 @router.post("/uploads/{name}")
@@ -72,7 +74,7 @@ def start(
     ignored = [column for column in ignore or () if column != label]
     given = {"label": label, "ignore": ignored, "time_limit": time_limit}
     desk, options = desk_of(request), {option: each for option, each in given.items() if each}
-    return _go_to(f"/jobs/{desk.start(desk.upload(name), options).id}")
+    return _go_to(f"/jobs/{desk.start(uploads.find(desk.store.home, name), options).id}")
 
 
 @router.get("/jobs/{name}")

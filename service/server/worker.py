@@ -46,8 +46,8 @@ class Worker:
             log.info("worker ready", extra={"worker": self._name, "device": self._device})
             while self._keep_watch() and not stop.wait(SECONDS_BETWEEN_BEATS):
                 pass
-        except DBAPIError as error:
-            log.error("worker failed", extra={"cause": first_line(error)})
+        except Exception:
+            log.exception("worker failed")
         finally:
             self._leave()
 

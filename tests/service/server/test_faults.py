@@ -95,7 +95,7 @@ def test_two_workers_share_a_batch_job_and_give_the_output_of_one(fleet, tmp_pat
 
 def test_a_silent_workers_job_is_taken_over_and_its_return_spoils_nothing(fleet):
     server, workers, _ = fleet
-    name = server.accept(BRIEF | {"epochs": 600})
+    name = server.accept({"label": "price", "methods": "linear,mlp", "epochs": 400}, kind="compare")
     server.training(name)
     (child,) = running(server.home, "child")
     frozen = [child, child.parent()]
@@ -109,6 +109,7 @@ def test_a_silent_workers_job_is_taken_over_and_its_return_spoils_nothing(fleet)
             process.send_signal(signal.SIGCONT)
     until(lambda: any(worker.events("worker restarted") for worker in workers))
     assert job["status"] == "succeeded"
+    assert "linear: kept from the earlier try" in server.http.get(f"/v1/jobs/{name}/log").text
     assert server.job(name) == job
     assert server.http.get(f"/v1/jobs/{name}/results").content == results
     assert running(server.home, "child") == []
