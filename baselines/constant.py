@@ -7,10 +7,11 @@ from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
+from topwork.finetune.trials import Choice
 
 
 class Constant(Head):

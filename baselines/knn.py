@@ -12,10 +12,11 @@ from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted, Search
+from topwork.finetune.fitted import Fitted, Search
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.trials import Choice
 
 NEIGHBOURS = (1, 3, 5, 10, 20, 30, 50, 100)
 DISTANCES = ("cosine", "euclidean")

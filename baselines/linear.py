@@ -2,12 +2,13 @@
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.linear import solve_head
+from topwork.finetune.trials import Choice
 
 build = probe.build
 

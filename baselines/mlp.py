@@ -9,12 +9,13 @@ from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.network import Head, LinearHead, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.loop import train
 from topwork.finetune.training.schedule import Schedule
+from topwork.finetune.trials import Choice
 
 DROPOUT = 0.3
 FIRST_WEIGHTS_SPREAD = 0.01

@@ -5,7 +5,7 @@ from torch import nn
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import batch_size_for, caution, prepared_to_train
 from topwork.finetune.network import Encoders, LinearHead, Network
@@ -14,6 +14,7 @@ from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.loop import train
 from topwork.finetune.training.schedule import Schedule
+from topwork.finetune.trials import Choice
 
 RATE_OVER_FULL = 2
 FIRST_WEIGHTS_SPREAD = 0.01

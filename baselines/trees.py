@@ -15,11 +15,12 @@ from topwork.finetune.errors import InputError
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted, Search
+from topwork.finetune.fitted import Fitted, Search
 from topwork.finetune.network import Head, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.lesson import Lesson
+from topwork.finetune.trials import Choice
 
 LEAVES = (6, 31)
 MOST_ROUNDS = 2_000

@@ -1,5 +1,6 @@
 """The plain types that carry data through a run."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from topwork.finetune.recipe import DateOrder, Decimal, Kind
 T = TypeVar("T")
 Modality = Literal["text", "image", "table"]
 """Columns of one modality are encoded together. Numbers, categories and dates are the table."""
+StrPath = str | os.PathLike[str]
 Rows = np.ndarray
 """Row indices."""
 

@@ -26,7 +26,6 @@ from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.errors import InputError, counted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, Modality, Roles, Rows, Split
-from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Encoders
 from topwork.finetune.recipe import Recipe
@@ -34,6 +33,7 @@ from topwork.finetune.shelf import Shelf
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
+from topwork.finetune.trials import Choice
 
 T = TypeVar("T")
 

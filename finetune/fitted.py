@@ -11,15 +11,7 @@ from topwork.finetune.encoding.rows import RowPreprocessor
 from topwork.finetune.network import Network
 from topwork.finetune.tasks import Judgement
 from topwork.finetune.training.schedule import Schedule
-
-Choice = dict[str, int | float | str]
-
-
-@dataclass(frozen=True)
-class Trial:
-    choice: Choice
-    score: float
-    loss: float
+from topwork.finetune.trials import Choice, Epoch, Trial
 
 
 @dataclass
@@ -58,16 +50,6 @@ class Search:
         if judgement.loss < best.loss if self.is_by_loss else is_ahead:
             self.chosen = len(self.trials) - 1
         return self.chosen == len(self.trials) - 1
-
-
-@dataclass(frozen=True)
-class Epoch:
-    number: float
-    """The epochs done by this check, which need not be whole."""
-    train_loss: float | None
-    validation_loss: float
-    validation_score: float
-    seconds: float
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from topwork.finetune import deadline, team
 from topwork.finetune.data import labelled
 from topwork.finetune.errors import InputError, first_line, quoted
 from topwork.finetune.events import collecting_notices
+from topwork.finetune.examples import StrPath
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
@@ -18,7 +19,6 @@ from topwork.service import methods
 from topwork.service.comparison import evaluation, folder, journal, timetable, tracking
 from topwork.service.comparison.results import Evaluation, Plan, Results
 from topwork.service.comparison.study import Study
-from topwork.service.methods import StrPath
 from topwork.service.report import terminal, writing
 from topwork.service.report.progress import showing_progress
 
@@ -136,14 +136,6 @@ def evaluate(
     loaded, named = methods.loaded(model), Recipe.from_options({"label": label, "slice": slice})
     with collecting_notices() as notices, showing_progress(quiet=quiet):
         return evaluation.evaluate(loaded, data, named.label, named.slice, _path(against), notices)
-
-
-def report(
-    *runs: StrPath, out: StrPath | None = None, no_examples: bool = False, overwrite: bool = False
-) -> Path:
-    """Make a run's report again, or set several runs side by side. Return the file."""
-    folders = [Path(run).expanduser() for run in runs]
-    return writing.report(folders, _path(out), no_examples=no_examples, overwrite=overwrite)
 
 
 def _path(given: StrPath | None) -> Path | None:

@@ -1,6 +1,5 @@
 """The table of all methods, and the loading of their models."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,18 +7,18 @@ from typing import Any, NamedTuple
 from topwork.baselines import constant, knn, linear, mlp, scratch, trees
 from topwork.finetune import graphs, model_folder
 from topwork.finetune.errors import InputError, listed, suggestion
-from topwork.finetune.examples import Roles, Split
+from topwork.finetune.examples import Roles, Split, StrPath
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.methods import distil, full, lora, probe, svm, top
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
 from topwork.finetune.tasks import Task
+from topwork.finetune.trials import Choice
 from topwork.service.comparison.folder import RESULTS, best_model_of
 from topwork.service.comparison.results import Family
 
-StrPath = str | os.PathLike[str]
 PENALTIES = ("l1", "l2")
 READING = {"max_tokens": "text", "windows": "text", "image_size": "image"}
 """The options for how a backbone reads, and what it reads."""

@@ -11,7 +11,7 @@ from topwork.finetune import team
 from topwork.finetune.data import in_memory, sources
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError
-from topwork.finetune.examples import Kind
+from topwork.finetune.examples import Kind, StrPath
 from topwork.finetune.model import Model
 from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
 from topwork.service import methods
@@ -19,7 +19,6 @@ from topwork.service.batch import embedding
 from topwork.service.batch.job import Job, Work, check_output
 from topwork.service.batch.predicting import predicting
 from topwork.service.batch.tally import Labelled
-from topwork.service.methods import StrPath
 from topwork.service.report.progress import showing_progress
 
 

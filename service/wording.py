@@ -3,8 +3,8 @@
 import math
 
 from topwork.finetune import metrics
-from topwork.finetune.fitted import Choice
 from topwork.finetune.recipe import flag
+from topwork.finetune.trials import Choice
 from topwork.service.comparison.results import Interval, Scored
 
 

@@ -71,7 +71,7 @@ class VisionBackbone(Backbone):
     def embed(self, pixels: Tensor) -> Tensor: ...
 
     def arguments(self, batch: Pixels) -> dict[str, Tensor]:
-        return {"pixels": (batch.floats() - self.mean) / self.std}
+        return {"pixels": (batch.floats() - self.mean).div_(self.std)}
 
     def states(self, **arguments: Tensor) -> Tensor:
         pixels = arguments["pixels"]

@@ -111,3 +111,7 @@ def column_of(values: Sequence[object]) -> pa.Array:
         if not re.search("struct<>|extension<", str(column.type)):
             return column
     return pa.array([as_text(value) or None for value in values], pa.large_string())
+
+
+def matrix_of(labels: np.ndarray) -> np.ndarray:
+    return np.array(labels.tolist(), float).reshape(len(labels), -1)

@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ PART_NAMES = {
     "testing": "test",
 }
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
-DOCUMENT_ENDINGS = {".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".pdf", ".parquet"}
+DOCUMENT_ENDINGS = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".pdf", ".parquet")
 """Beside the class folders, these are notes on the data. Inside one, they are reported."""
 
 Folders = tuple[str, ...]
@@ -91,13 +92,14 @@ def _examples(name: str, files: dict[str, Cell], folders: Iterable[str]) -> Exam
             f"{name} holds no images and no tables. Give a table, or a folder or zip of images "
             "with one folder per class."
         )
-    wrappers, has_parts = _layout(name, {PurePosixPath(path).parent.parts for path in pictures})
+    parts_of = cache(lambda folder: PurePosixPath(folder).parts)
+    parents = {path: parts_of(path.rpartition("/")[0]) for path in paths}
+    wrappers, has_parts = _layout(name, {parents[path] for path in pictures})
     depth = wrappers + has_parts
 
     def class_of(folders: Folders) -> str | None:
         return folders[depth] if len(folders) > depth else None
 
-    parents = {path: PurePosixPath(path).parent.parts for path in paths}
     paths = [path for path in paths if class_of(parents[path]) or not _is_document(path)]
     labels = [class_of(parents[path]) for path in paths]
     named = {class_of(PurePosixPath(path).parts) for path in folders if not is_clutter(path)}
@@ -137,10 +139,10 @@ def _layout(name: str, parents: set[Folders]) -> tuple[int, bool]:
 
 
 def is_clutter(path: str) -> bool:
-    parts = PurePosixPath(path).parts
+    parts = (part for part in path.split("/") if part != ".")
     return any(part.startswith(".") or part.lower() in SYSTEM_NAMES for part in parts)
 
 
 def _is_document(path: str) -> bool:
-    file = PurePosixPath(path.lower())
-    return file.suffix in DOCUMENT_ENDINGS or file.name in ("readme", "license", "licence")
+    name = path.rpartition("/")[2].lower()
+    return name.endswith(DOCUMENT_ENDINGS) or name in ("readme", "license", "licence")

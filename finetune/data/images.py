@@ -1,12 +1,14 @@
 """Image cells, and the pictures that they hold."""
 
 import base64
+import hashlib
 import io
 import os
 import zipfile
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -122,15 +124,21 @@ def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T 
         return [apply(cell) for cell in cells[start : start + run].to_pylist()]
 
     run = max(1, min(64, len(cells) // CORES))
-    zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
-    paths = {name: Path(os.fsdecode(name)) for name in zipped.unique().to_pylist()}
-    archives = {
-        name: _opened(path, path.stat().st_mtime_ns)
-        for name, path in paths.items()
-        if fence.allows(path)
-    }
+    archives = _archives_of(cells)
     with ThreadPoolExecutor(CORES) as pool:
         return [each for done in pool.map(apply_to_run, range(0, len(cells), run)) for each in done]
+
+
+def checksums(cells: pa.ChunkedArray) -> list[object]:
+    """Of the files' contents. A zip has its members' already."""
+    archives, members = _archives_of(cells), pc.struct_field(cells, "member")
+    if len(archives) == 1 and not members.null_count:
+        (archive,) = archives.values()
+        with suppress(KeyError):
+            return [
+                (each.CRC, each.file_size) for each in map(archive.getinfo, members.to_pylist())
+            ]
+    return list(map_files(lambda file: hashlib.sha256(file).digest(), cells))
 
 
 def longest_side(file: bytes) -> int:
@@ -164,6 +172,13 @@ def _as_seen(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def _archives_of(cells: pa.ChunkedArray) -> dict[bytes, zipfile.ZipFile]:
+    zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
+    paths = {name: Path(os.fsdecode(name)) for name in zipped.unique().to_pylist()}
+    allowed = {name: path for name, path in paths.items() if fence.allows(path)}
+    return {name: _opened(path, path.stat().st_mtime_ns) for name, path in allowed.items()}
+
+
 @lru_cache(maxsize=2)
 def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
     """Its list of members takes as long to read as there are members, so it is not read again."""
@@ -173,9 +188,13 @@ def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
 def _file_bytes(cell: Cell, archives: dict[bytes, zipfile.ZipFile]) -> bytes:
     data, file, member = cell.get("bytes"), cell.get("file"), cell.get("member")
     if isinstance(file, bytes):
-        if not fence.allows(path := Path(os.fsdecode(file))):
+        if not (file in archives or fence.allows(Path(os.fsdecode(file)))):
             raise ValueError("its path leads outside the upload")
-        with archives[file].open(str(member)) if member else path.open("rb") as stream:
+        with (
+            archives[file].open(str(member))
+            if member
+            else Path(os.fsdecode(file)).open("rb") as stream
+        ):
             data = stream.read(MOST_FILE_BYTES + 1)
     if not isinstance(data, bytes) or not data:
         raise ValueError("the image is empty")

@@ -205,7 +205,7 @@ def _read_files(
 def _tables_among(paths: Collection[str], source: File) -> list[str]:
     """Beside images, tables are only notes, unless one of them is all that could give labels."""
     paths = [path for path in paths if not image_folders.is_clutter(path)]
-    albums = {PurePath(path).parent for path in paths if path.lower().endswith(images.ENDINGS)}
+    albums = {path.rpartition("/")[0] for path in paths if path.lower().endswith(images.ENDINGS)}
 
     def is_table(path: PurePath) -> bool:
         ending = (PurePath(path.stem) if path.suffix in archives.OPENERS else path).suffix
@@ -213,7 +213,9 @@ def _tables_among(paths: Collection[str], source: File) -> list[str]:
             ending in TABLE_READERS and ending != ".txt" and not path.name.startswith(("_", "~$"))
         )
 
-    tables = [path for path in paths if is_table(PurePath(path.lower()))]
+    tables = [
+        p for p in paths if not p.lower().endswith(images.ENDINGS) and is_table(PurePath(p.lower()))
+    ]
     gives_labels = len(albums) == len(tables) == 1 and not source.is_streamed
     return sorted(tables, key=shards.in_order) if gives_labels or not albums else []
 

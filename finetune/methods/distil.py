@@ -11,7 +11,7 @@ from torch import Tensor
 from topwork.finetune import deadline
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.methods import full, probe
 from topwork.finetune.methods.fine_tuning import prepared_to_train
 from topwork.finetune.network import Head, LinearHead, Network
@@ -21,6 +21,7 @@ from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson, Loss
 from topwork.finetune.training.loop import train
 from topwork.finetune.training.schedule import Schedule
+from topwork.finetune.trials import Choice
 
 RATE_OVER_TEACHERS = 2
 FEWEST_STEPS = 400

@@ -14,7 +14,7 @@ from topwork.finetune.encoding.inputs import Inputs
 from topwork.finetune.encoding.rows import Apart
 from topwork.finetune.examples import Modality, Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.methods import probe
 from topwork.finetune.network import Encoders, Network
@@ -22,6 +22,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.loop import train
 from topwork.finetune.training.schedule import Schedule
+from topwork.finetune.trials import Choice
 
 BATCH_TOKENS = 2_048
 BATCH_SIZES = (8, 64)

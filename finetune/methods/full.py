@@ -4,11 +4,12 @@ import copy
 
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import fine_tune
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
+from topwork.finetune.trials import Choice
 
 build = probe.build
 

@@ -9,11 +9,12 @@ from torch import nn
 from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import fine_tune
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
+from topwork.finetune.trials import Choice
 
 ADAPTER_RATE = 2.6e-3
 """For the top block, in batches of 64. At half of it, BERT-base ended four points behind full."""

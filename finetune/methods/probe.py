@@ -3,11 +3,12 @@
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted
+from topwork.finetune.fitted import Fitted
 from topwork.finetune.network import Head, LinearHead, Network
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.linear import solve_head
+from topwork.finetune.trials import Choice
 
 
 def build(task: Task, settings: Settings) -> Head:

@@ -15,11 +15,12 @@ from topwork.finetune.encoding.inputs import Settings, moved
 from topwork.finetune.events import tracked
 from topwork.finetune.examples import Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted, Search
+from topwork.finetune.fitted import Fitted, Search
 from topwork.finetune.network import Head, Network, Scaler
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task, Truth
 from topwork.finetune.training.ridge import root_of
+from topwork.finetune.trials import Choice
 
 MOST_SUPPORT_VECTORS = 4_096
 MOST_ROWS_TO_SEARCH_GAMMA = 2_048

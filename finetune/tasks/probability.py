@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from topwork.finetune.data.cells import matrix_of
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks.base import Scores, Truth, best_temperature
-from topwork.finetune.tasks.regression import Regression, check_values, matrix_of
+from topwork.finetune.tasks.regression import Regression, check_values
 
 LEAST_CHANCE = 1e-3
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from topwork.finetune.data import numbers
+from topwork.finetune.data.cells import matrix_of
 from topwork.finetune.errors import InputError, counted, quoted, roughly
 from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe, bounds_in
@@ -247,10 +248,6 @@ class Regression(Task):
             None if edge is None else like.new_tensor(self._standardised(np.array(edge)))
             for edge in (self.low, self.high)
         ]
-
-
-def matrix_of(labels: np.ndarray) -> np.ndarray:
-    return np.array(labels.tolist(), float).reshape(len(labels), -1)
 
 
 def check_values(

@@ -10,9 +10,9 @@ from torch import Tensor
 from topwork.finetune.encoding.bags import Matrix
 from topwork.finetune.encoding.inputs import Inputs, moved
 from topwork.finetune.examples import Split
-from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.tasks import Judgement, Task, Truth
+from topwork.finetune.trials import Choice
 
 T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -14,7 +14,7 @@ from topwork.finetune import deadline
 from topwork.finetune.encoding.inputs import Noise
 from topwork.finetune.events import Checked, Resumed, emit, stage
 from topwork.finetune.examples import Rows
-from topwork.finetune.fitted import Epoch, History
+from topwork.finetune.fitted import History
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
 from topwork.finetune.recipe import UNSEEN_IN_RESULTS, Recipe
@@ -26,6 +26,7 @@ from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
 from topwork.finetune.training.schedule import Schedule
 from topwork.finetune.training.stepper import Stepper
+from topwork.finetune.trials import Epoch
 
 CHECK_OVER_STEP = 0.45
 """At most what a validation row costs, as a share of a training row."""

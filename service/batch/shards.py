@@ -84,5 +84,5 @@ def claim(claims: Path, number: int) -> bool:
 
 def _contents(column: pa.ChunkedArray) -> bytes:
     if column.type == images.IMAGE:  # The files may have changed under their names.
-        return repr(images.map_files(lambda file: hashlib.sha256(file).digest(), column)).encode()
+        return repr(images.checksums(column)).encode()
     return bytes(pa.record_batch({"": column.combine_chunks()}).serialize())

@@ -98,7 +98,8 @@ def _cells(column: pa.Array) -> list[str]:
         return list(map(_inert, values_of(column)))
     column = column.fill_null("")
     cells: list[str] = column.to_pylist()
-    for row in np.flatnonzero(pc.match_substring_regex(column, r"^[^\pL\d]")):
+    is_surely_inert = pc.match_substring_regex(column, r"^([\pL\d]|-[\d.]+$|$)")
+    for row in np.flatnonzero(pc.invert(is_surely_inert)):
         cells[row] = _inert(cells[row])
     return cells
 

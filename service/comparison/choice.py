@@ -1,11 +1,13 @@
 """Which of several methods is best, by their decisions on the same held-out rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from topwork.finetune import metrics
 from topwork.service.comparison.intervals import Graded, paired_interval
+from topwork.service.comparison.results import Difference, Scored
+from topwork.service.comparison.verdict import QUESTIONS
 
 FAVOURITES = ("svm", "probe", "full", "lora", "top", "linear", "trees", "mlp", "knn")
 """The methods that are likeliest to be best on few rows, in order."""
@@ -30,3 +32,19 @@ def beyond_luck(held_out: Mapping[str, Graded]) -> str:
         if paired_interval(held_out[name].take(shared), held_out[best].take(shared)).low > 0:
             best = name
     return best
+
+
+def differences(
+    methods: Mapping[str, Scored],
+    graded: Mapping[str, Graded],
+    best_of: Callable[[list[str]], str],
+) -> dict[str, Difference]:
+    """On the test rows, between the best of each side of each of the verdict's questions."""
+    found = {}
+    for name, question in QUESTIONS.items():
+        groups = [[n for n, m in methods.items() if m.family in side] for side in question.sides]
+        if all(groups):
+            ours, theirs = map(best_of, groups)
+            interval = paired_interval(graded[ours], graded[theirs])
+            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
+    return found

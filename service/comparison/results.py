@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, JsonValue
 
 from topwork.finetune.errors import listed
-from topwork.finetune.fitted import Choice, Epoch, Trial
 from topwork.finetune.recipe import Recipe
+from topwork.finetune.trials import Choice, Epoch, Trial
 
 FORMAT = 1
 Family = Literal["baseline", "frozen", "fine-tuned", "distilled", "untrained"]
@@ -156,6 +156,7 @@ class Scored(BaseModel):
 
 class Failed(BaseModel):
     error: str
+    family: Family | None = None
     skipped: bool = False
     diverged: bool = False
     out_of_time: bool = False

@@ -94,6 +94,7 @@ class Comparison:
             result = methods[name] = (
                 outcome if isinstance(outcome, Failed) else self._take(name, outcome)
             )
+            result.family = METHODS[name].family
             emit(_finished(result, self.data.task.metric))
             has_no_room = isinstance(result, Failed) and result.out_of_memory
             if name == "full" and has_no_room and "lora" not in methods:

@@ -15,6 +15,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
 from topwork.service.batch.writers import write_table
 from topwork.service.comparison import (
+    choice,
     folder,
     glimpses,
     journal,
@@ -141,7 +142,7 @@ class Study:
             setup=self.setup,
             best=best,
             verdict=[],
-            differences=verdict.differences(scored, comparison.graded, comparison.best_of),
+            differences=choice.differences(scored, comparison.graded, comparison.best_of),
             methods=methods,
             refit=refitted,
             findings=findings,

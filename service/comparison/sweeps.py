@@ -6,8 +6,8 @@ from itertools import product
 
 from topwork.finetune.errors import InputError, listed, suggestion
 from topwork.finetune.examples import Roles
-from topwork.finetune.fitted import Choice
 from topwork.finetune.recipe import Recipe, flag
+from topwork.finetune.trials import Choice
 from topwork.service.methods import METHODS, READING, Method, runnable
 
 MOST_COMBINATIONS = 200

@@ -17,11 +17,12 @@ from topwork.finetune.data.split import folds_of
 from topwork.finetune.errors import Diverged
 from topwork.finetune.examples import Examples, Rows, Split
 from topwork.finetune.features import Features
-from topwork.finetune.fitted import Choice, Fitted, Search
+from topwork.finetune.fitted import Fitted, Search
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Judgement
 from topwork.finetune.training import memory
+from topwork.finetune.trials import Choice
 from topwork.service.comparison import sweeps
 from topwork.service.comparison.results import Tried
 from topwork.service.methods import METHODS, Method

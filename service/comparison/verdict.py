@@ -1,12 +1,11 @@
 """The best method, and what pretraining and fine-tuning bought, in plain sentences."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from statistics import stdev
 from typing import NamedTuple
 
 from topwork.finetune import metrics
 from topwork.finetune.errors import counted, quoted
-from topwork.service.comparison.intervals import Graded, paired_interval
 from topwork.service.comparison.results import (
     PRETRAINED,
     Against,
@@ -15,7 +14,6 @@ from topwork.service.comparison.results import (
     Results,
     Scored,
 )
-from topwork.service.methods import METHODS
 from topwork.service.wording import amount, duration, figure, span, unit
 
 
@@ -45,21 +43,6 @@ DECISIONS = {
     "keep": "Keep {}",
     "cannot tell": "The test cannot tell whether to replace {}",
 }
-
-
-def differences(
-    methods: Mapping[str, Scored],
-    graded: Mapping[str, Graded],
-    best_of: Callable[[list[str]], str],
-) -> dict[str, Difference]:
-    found = {}
-    for name, question in QUESTIONS.items():
-        groups = [[n for n, m in methods.items() if m.family in side] for side in question.sides]
-        if all(groups):
-            ours, theirs = map(best_of, groups)
-            interval = paired_interval(graded[ours], graded[theirs])
-            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
-    return found
 
 
 def is_undecided_for_time(question: str, results: Results) -> bool:
@@ -225,5 +208,5 @@ def _hurried(families: Sequence[Family], results: Results) -> str:
         name
         for name, method in results.methods.items()
         if (method.cut_short if isinstance(method, Scored) else method.out_of_time)
-        and METHODS[name].family in families
+        and method.family in families
     )

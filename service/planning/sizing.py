@@ -9,9 +9,9 @@ from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.encoding.pixels import typical_side
 from topwork.finetune.errors import InputError
 from topwork.finetune.events import notice
-from topwork.finetune.fitted import Choice
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.recipe import Recipe
+from topwork.finetune.trials import Choice
 from topwork.service.comparison import timetable
 from topwork.service.comparison.results import Setup
 from topwork.service.methods import runnable

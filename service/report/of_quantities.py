@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.tasks.regression import matrix_of
+from topwork.finetune.data.cells import matrix_of
 from topwork.service.comparison.results import Target
 from topwork.service.report.document import Axis, Block, Chart, Series, Table
 from topwork.service.wording import quantity

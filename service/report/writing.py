@@ -1,13 +1,14 @@
 """Reports as files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from topwork.finetune.atomic import write_text
 from topwork.finetune.errors import InputError
+from topwork.finetune.examples import StrPath
 from topwork.service.comparison import folder
 from topwork.service.comparison.results import Results
-from topwork.service.report import markup, model_card, of_run, of_runs
+from topwork.service.report import markup, of_run
 from topwork.service.report.document import Document
 
 FORMS: dict[str, Callable[[Document], str]] = {".html": markup.as_html, ".md": markup.as_markdown}
@@ -15,6 +16,8 @@ FORMS: dict[str, Callable[[Document], str]] = {".html": markup.as_html, ".md": m
 
 def finish(run: Path, results: Results) -> None:
     """Write a new run's reports and model cards, and last of all results.json."""
+    from topwork.service.report import model_card  # It imports PyTorch, and `report` need not.
+
     for model in (run / folder.MODELS).iterdir():
         _write(model_card.document(results, model.name), model / "README.md")
     document = of_run.document(run, results, no_examples=False)
@@ -23,15 +26,21 @@ def finish(run: Path, results: Results) -> None:
     write_text(run / folder.RESULTS, results.model_dump_json(indent=2))
 
 
-def report(runs: Sequence[Path], out: Path | None, *, no_examples: bool, overwrite: bool) -> Path:
-    """One run's report goes into its folder, unless `out` is given."""
+def report(
+    *folders: StrPath,
+    out: StrPath | None = None,
+    no_examples: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Make a run's report again, or set several runs side by side. Return the file."""
+    runs = [Path(each).expanduser() for each in folders]
     results = {run: folder.read_results(run) for run in runs}
     if not results:
         raise InputError("Name a run folder, or several to set side by side.")
     if len(results) == 1 and out is None:
         paths = [runs[0] / name for name in folder.REPORTS]
     else:
-        paths = [out := out or Path("comparison.html")]
+        paths = [out := Path(out or "comparison.html").expanduser()]
         if out.suffix.lower() not in FORMS:
             raise InputError(f"--out {out} must end in .html or .md.")
         if out.exists() and not overwrite:
@@ -39,6 +48,8 @@ def report(runs: Sequence[Path], out: Path | None, *, no_examples: bool, overwri
     if len(results) == 1:
         document = of_run.document(runs[0], results[runs[0]], no_examples=no_examples)
     else:
+        from topwork.service.report import of_runs
+
         document = of_runs.document(results)
     for path in paths:
         _write(document, path)

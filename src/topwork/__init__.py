@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from topwork.finetune.errors import InputError
     from topwork.finetune.model import Model
     from topwork.finetune.recipe import Recipe
-    from topwork.service.api import Run, compare, evaluate, fit, plan, report
+    from topwork.service.api import Run, compare, evaluate, fit, plan
     from topwork.service.methods import load
+    from topwork.service.report.writing import report
     from topwork.service.using import embed, export, predict
 
 __all__ = [
@@ -33,6 +34,7 @@ _HOMES = {
     "Model": "finetune.model",
     "Recipe": "finetune.recipe",
     "load": "service.methods",
+    "report": "service.report.writing",
     **dict.fromkeys(["embed", "export", "predict"], "service.using"),
 }
 

@@ -6,6 +6,8 @@ Each has a run on rows of text, image and table, with every kind of head, and a 
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -50,3 +52,9 @@ def test_its_job_store_opens_with_its_jobs(folder, tmp_path):
     assert [job.status for job in store.jobs(10)] == ["cancelled", "failed", "succeeded"]
     assert (cancelled.data, "no column" in failed.error) == ("houses.csv", True)
     assert topwork.load(store.result(succeeded.id) / "run").method == "linear"
+
+
+def test_its_report_needs_no_pytorch(folder, tmp_path):
+    code = "import sys, topwork; topwork.report(sys.argv[1], out=sys.argv[2]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, folder / "run", tmp_path / "report.html"]
+    assert "torch" not in subprocess.check_output(command, text=True).split()

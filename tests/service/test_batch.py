@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pytest
 
 import topwork
 from tests import samples
-from topwork.finetune.data import grids, json_rows, parquet, sources
+from topwork.finetune.data import grids, images, json_rows, parquet, sources
 from topwork.finetune.events import Progress, collecting_notices, listening
 from topwork.finetune.pipeline import Pipeline
 from topwork.service.batch import job, shards
@@ -204,6 +205,17 @@ def test_an_image_that_changed_under_its_name_is_read_again(image_run, tmp_path)
         topwork.predict(model, folder, out=tmp_path / "out.csv", quiet=True)
     shutil.copy(next(folder.glob("red/*")), min(folder.glob("blue/*")))
     assert topwork.predict(model, folder, out=tmp_path / "out.csv", quiet=True).resumed == 0
+
+
+def test_a_zipped_image_that_changed_under_its_name_has_another_checksum(tmp_path):
+    def checksums(*files):
+        with zipfile.ZipFile(path := tmp_path / "images.zip", "w") as archive:
+            for number, file in enumerate(files):
+                archive.writestr(f"{number}.png", file)
+        return images.checksums(sources.read(path).table["image"])
+
+    before, after = checksums(b"same", b"old"), checksums(b"same", b"new")
+    assert (before[0] == after[0], before[1] == after[1]) == (True, False)
 
 
 def test_a_full_disk_gives_a_plain_message_and_keeps_the_work(model, stopped, monkeypatch):
