@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from topwork.finetune import catalogue, model_folder
 from topwork.finetune.atomic import write_text
-from topwork.finetune.data.images import IMAGE
+from topwork.finetune.data import images
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.errors import InputError, listed
 from topwork.finetune.events import Resumed, emit
@@ -37,6 +37,7 @@ from topwork.service.comparison.results import Scored, Setup
 from topwork.service.comparison.tuning import Formula
 
 IDENTITY, SETUP, CHECKPOINTS = "identity.json", "setup.json", "checkpoints"
+ROWS_HASHED_AT_ONCE = 10_000
 Identity = dict[str, Any]
 """All that the results depend on, each under the words that a message names it by."""
 
@@ -100,6 +101,13 @@ class Journal:
             values["notices"],
         )
 
+    def keep_only(self, names: Collection[str]) -> None:
+        """An earlier try may have run others, as when lora stood in for full."""
+        for model in (self.out / MODELS).glob("*"):
+            if model.name not in names:
+                shutil.rmtree(model)
+                (self.out / PREDICTIONS / f"{model.name}.parquet").unlink(missing_ok=True)
+
     def forget_checkpoints(self, name: str) -> None:
         shutil.rmtree(self.checkpoints(name), ignore_errors=True)
 
@@ -111,11 +119,13 @@ def identity_of(data: Labelled, recipe: Recipe, hardware: Hardware) -> Identity:
     options = recipe.model_dump(mode="json", exclude=UNSEEN_IN_RESULTS)
     named = (*catalogue.named_in(recipe.backbone), *catalogue.named_in(recipe.image_backbone))
     local = [path for name in named if (path := Path(name).expanduser()).is_dir()]
+    # The fingerprint knows nothing of these, nor of a text's letter case.
     facts = data.examples.facts.select(["weight", "bond", "cluster"])
+    texts = data.examples.table.select(data.roles.modalities.get("text", []))
     return {flag(name): value for name, value in options.items()} | {
         "--device": hardware.device.type,
         "--precision": hardware.precision,
-        "the rows or their split": [data.fingerprint, _digest(data.examples.table), _digest(facts)],
+        "the rows or their split": [data.fingerprint, _digest(texts), _digest(facts)],
         "the unlabelled rows": _digest(data.unlabelled or pa.table({})),
         "the backbone's files": list(map(model_folder.checksums, local)),
         "Topwork's version": version("topwork"),
@@ -166,10 +176,10 @@ def _changes(earlier: Identity, now: Identity) -> list[str]:
 
 
 def _digest(table: pa.Table) -> str:
-    """An image cell may hold a temporary path. The rows' fingerprint has its contents."""
-    digest = hashlib.sha256(str(len(table)).encode())
-    for batch in table.to_batches(10_000):
-        columns = (column.to_pylist() for column in batch.columns if column.type != IMAGE)
-        for row in zip(*columns, strict=True):
-            digest.update(repr(row).encode())
+    digest = hashlib.sha256()
+    for column in table.columns:
+        for start in range(0, len(column), ROWS_HASHED_AT_ONCE):
+            cells = column[start : start + ROWS_HASHED_AT_ONCE]
+            values = images.checksums(cells) if cells.type == images.IMAGE else cells.to_pylist()
+            digest.update(repr(values).encode())
     return digest.hexdigest()

@@ -1,6 +1,5 @@
 """The best method trained again on more rows, with its settings and its decision rule."""
 
-import shutil
 import time
 from pathlib import Path
 
@@ -23,8 +22,7 @@ SCORING_OVER_PREDICTING = 1.3
 
 def refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refit | None:
     emit(Started(folder.REFIT))
-    shutil.rmtree(model := out / folder.MODELS / folder.REFIT, ignore_errors=True)
-    with recording_failure(model) as failures:
+    with recording_failure(out / folder.MODELS / folder.REFIT) as failures:
         return _refit(comparison, name, earlier, out)
     notice(f"{name} could not be refitted: {failures[0].error}.")
     return None

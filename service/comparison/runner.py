@@ -106,6 +106,7 @@ class Comparison:
                 self.features.forget_frozen_outputs()
             if "epochs" in METHODS[name].options:
                 gc.collect()  # The optimiser's state sits in reference cycles.
+        journal.keep_only(methods)
         return methods
 
     def best_of(self, names: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -204,6 +205,12 @@ def test_a_method_that_fails_again_costs_no_other_its_checkpoint(
     with pytest.raises(KeyboardInterrupt), stopping(lambda _: len(steps) == 3):
         train(DATA, **options)
     assert resumptions(train, DATA, **options) == ["going on from step 3"]
+
+
+def test_a_model_that_only_the_earlier_try_made_is_dropped(train, stopped):
+    models = stopped["out"] / folder.DRAFT / "models"
+    shutil.copytree(models / "linear", models / "lora")
+    assert outcome(train(DATA, **stopped)) == outcome(train(DATA, methods="linear,knn"))
 
 
 def test_overwrite_with_no_out_never_takes_a_finished_run(train, monkeypatch, tmp_path):
