@@ -157,7 +157,9 @@ def test_a_long_column_crowds_out_no_other(tiny_text_backbone):
 
 def test_every_depth_of_transfer_trains_on_it(case, train):
     data = samples.texts(8)
-    results = train(data, backbone=case[0], methods="probe,svm,top,full", epochs=1).results
+    results = train(
+        data, backbone=case[0], methods="probe,svm,top,full", epochs=1, validation_share=0.25
+    ).results
     assert list(results.scored) == ["probe", "svm", "top", "full"]
     for name in "top", "full":
         assert results.scored[name].history["epochs"][1]["validation_score"] > 0.5
