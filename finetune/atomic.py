@@ -5,6 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from topwork.finetune.errors import InputError
+
+
+def check_free(out: Path, *, overwrite: bool) -> None:
+    if out.is_dir() or (out.exists() and not overwrite):
+        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace it.")
+
 
 @contextmanager
 def drafted(path: Path, folder: Path | None = None) -> Iterator[Path]:

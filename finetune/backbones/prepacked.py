@@ -1,6 +1,6 @@
 """For prediction in bf16 on a CPU: weights that are cast and laid out once, not at each batch.
 
-These are the oneDNN operators that torch.compile would pick, without its minute of compiling.
+These are the oneDNN operators that torch.compile would pick, without the wait for compiling.
 """
 
 import copy

@@ -19,7 +19,7 @@ from topwork.finetune.events import tracked
 from topwork.finetune.examples import Rows
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.training import memory
-from topwork.finetune.training.batching import longest_first
+from topwork.finetune.training.batching import cut, longest_first
 
 CPU_BATCH_TOKENS = 1_024
 """Small enough for a batch's activations to stay in the processor's cache."""
@@ -56,8 +56,7 @@ def outputs_of(
     with shared_out(network, hardware) if batches[1:] else nullcontext():
         processes = team.size_for(network)
         team.update(network)
-        chosen = [rows[places] for places in batches]
-        rounds = [chosen[first : first + processes] for first in range(0, len(chosen), processes)]
+        rounds = cut([rows[places] for places in batches], processes)
         with _mapping(_lanes(network, hardware, len(rounds)) if processes == 1 else 1) as mapped:
             run = partial(_forward, network, inputs, hardware, keep)
             results = chain.from_iterable(mapped(run, rounds))

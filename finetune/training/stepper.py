@@ -139,7 +139,6 @@ class Stepper:
         network, total = self._network, torch.zeros_like(self._loss)
         processes, scaler = team.size_for(network), self._accelerator.scaler
         size = min(self._rows_at_once, math.ceil(len(rows) / processes))
-        pieces = cut(rows, size)
         # Dividing by the full batch size gives the rows of a short last batch no extra weight.
         share = torch.full_like(total, 1 / self._schedule.batch_size)
         learn = partial(
@@ -150,10 +149,9 @@ class Stepper:
             is_checkpointing=self._is_checkpointing,
         )
         team.update(network)
-        for first in range(0, len(pieces), processes):
+        for pieces in cut(cut(rows, size), processes):
             works = [
-                partial(learn, inputs.batch(piece, noise), truth.take(piece))
-                for piece in pieces[first : first + processes]
+                partial(learn, inputs.batch(piece, noise), truth.take(piece)) for piece in pieces
             ]
             for loss in team.run(network, works):
                 total += loss.to(total.device)

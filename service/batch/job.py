@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch
 
 from topwork.finetune import team
+from topwork.finetune.atomic import check_free
 from topwork.finetune.data.images import IMAGE
 from topwork.finetune.data.streams import PIECE_ROWS, Stream
 from topwork.finetune.data.summary import Summary
@@ -167,8 +168,7 @@ def check_output(out: Path, data: object, *, overwrite: bool) -> None:
             raise InputError(f"{out} cannot be written. Give another --out.")
     elif isinstance(data, str | os.PathLike) and Path(data).exists() and out.samefile(data):
         raise InputError(f"--out {out} is the input itself. Give another name.")
-    elif out.is_dir() or not overwrite:
-        raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace it.")
+    check_free(out, overwrite=overwrite)
 
 
 def _shard_rows(pipeline: Pipeline) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from topwork.finetune.atomic import write_text
+from topwork.finetune.atomic import check_free, write_text
 from topwork.finetune.errors import InputError
 from topwork.finetune.examples import StrPath
 from topwork.service.comparison import folder
@@ -43,8 +43,7 @@ def report(
         paths = [out := Path(out or "comparison.html").expanduser()]
         if out.suffix.lower() not in FORMS:
             raise InputError(f"--out {out} must end in .html or .md.")
-        if out.exists() and not overwrite:
-            raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace it.")
+        check_free(out, overwrite=overwrite)
     if len(results) == 1:
         document = of_run.document(runs[0], results[runs[0]], no_examples=no_examples)
     else:

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 import httpx
 
-from topwork.finetune.atomic import drafted
+from topwork.finetune.atomic import check_free, drafted
 from topwork.finetune.errors import InputError, first_line, printable
 from topwork.service.server.jobs import ACTIVE, Job, Kind
 
@@ -75,8 +75,7 @@ class Client:
     def download(
         self, name: str, what: str, method: str | None, out: Path, *, overwrite: bool
     ) -> None:
-        if out.is_dir() or (out.exists() and not overwrite):
-            raise InputError(f"{out} exists. Give another --out, or add --overwrite to replace it.")
+        check_free(out, overwrite=overwrite)
         query = {"method": method, "format": "md" if out.suffix == ".md" else None}
         given = {option: value for option, value in query.items() if value}
         with self._request("GET", f"/{name}/{what}", params=given) as response:
