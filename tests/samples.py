@@ -104,8 +104,9 @@ def random_text_backbone(folder, kind="bert", **settings):
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
     size = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
+    size["intermediate_size"] = 128
     tokens = {"vocab_size": len(words), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
-    config = AutoConfig.for_model(kind, intermediate_size=128, **size | tokens | settings)
+    config = AutoConfig.for_model(kind, **size | tokens | settings)
     torch.manual_seed(0)
     AutoModel.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -1,6 +1,7 @@
 """What a release wrote must open in every later one. Never write these folders again.
 
-Each has a run on rows of text, image and table, with every kind of head, and a job store.
+Each has a run on rows of text, image and table, a model of each kind of target, and a job store.
+`1-released` is from commit a0b8836 itself, and has every method.
 """
 
 import json
@@ -18,7 +19,7 @@ import topwork
 from topwork.service.server.settings import Site
 from topwork.service.server.store import Store
 
-FORMATS = sorted(Path(__file__).parent.glob("[0-9]"))
+FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
 pytestmark = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 
 
