@@ -1,8 +1,9 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo demo-images test lint install
+.PHONY: demo demo-images test lint install download-python
 
 demo: install
 	$(BIN)/topwork compare examples/tickets.csv --label team --out runs/demo --overwrite
@@ -23,7 +24,15 @@ lint: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/.installed: pyproject.toml $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --editable ".[dev,onnx,serve]"
 	touch $@
+
+$(VENV)/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear $(VENV) || $(MAKE) download-python
+
+# uv finds or downloads the pinned Python. Outside this folder, pyenv does not ask for it first.
+download-python:
+	cd / && python3 -m venv "$(CURDIR)/build/uv"
+	build/uv/bin/pip install uv
+	build/uv/bin/uv venv --clear --seed --python $(VERSION) $(VENV)

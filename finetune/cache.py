@@ -4,9 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 @dataclass
@@ -29,7 +27,7 @@ class Cache:
         reused = sum(self._seconds[key] for key in self._used & earlier)
         clock.seconds = time.perf_counter() - started + reused
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Callers fetch what `compute` needs beforehand, so that no time is counted twice."""
         if key not in self._results:
             started = time.perf_counter()
@@ -39,7 +37,7 @@ class Cache:
         result: T = self._results[key]
         return result
 
-    def loaded(self, key: Hashable, load: Callable[[], T]) -> T:
+    def loaded[T](self, key: Hashable, load: Callable[[], T]) -> T:
         """Like `once`, but downloads and imports are no method's training time."""
         result = self.once(key, load)
         self._seconds[key] = 0.0

@@ -4,9 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class Event:
@@ -123,7 +120,7 @@ def stage(name: str, total: int) -> Iterator[Callable[..., None]]:
         emit(Progress(name, total, total))
 
 
-def tracked(name: str, items: Sequence[T]) -> Iterator[T]:
+def tracked[T](name: str, items: Sequence[T]) -> Iterator[T]:
     with stage(name, len(items)) as advance:
         for item in items:
             yield item

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,6 @@ import pyarrow as pa
 from topwork.finetune.errors import InputError, cited, listed, quoted, suggestion
 from topwork.finetune.recipe import DateOrder, Decimal, Kind
 
-T = TypeVar("T")
 Modality = Literal["text", "image", "table"]
 """Columns of one modality are encoded together. Numbers, categories and dates are the table."""
 StrPath = str | os.PathLike[str]
@@ -84,7 +83,7 @@ class Examples:
     path: Path | None = None
     """The table's file, from beside which its image paths start."""
     separator: str | None = None
-    settled: Callable[[Callable[["Examples", str], Any], str], Any] | None = None
+    settled: Callable[[Callable[[Examples, str], Any], str], Any] | None = None
     """For a piece of a source: what a function finds of a column in the first piece that shows."""
 
     @classmethod
@@ -137,7 +136,7 @@ class Examples:
         rows = np.flatnonzero(self.facts["fault"].is_valid())
         return dict(zip(rows.tolist(), self.facts["fault"].take(rows).to_pylist(), strict=True))
 
-    def shown(self, find: Callable[["Examples", str], T | None], column: str) -> T | None:
+    def shown[T](self, find: Callable[[Examples, str], T | None], column: str) -> T | None:
         """How a column is written, which must not depend on where a piece begins and ends."""
         found: T | None = self.settled(find, column) if self.settled else find(self, column)
         return found
@@ -188,11 +187,11 @@ class Examples:
                 return f"{unit}s {listed(place.split()[1] for place in places)}"
         return listed(places)
 
-    def cite(self, column: str, row: int) -> str:
+    def cite(self, column: str, row: int | np.integer) -> str:
         """Name a cell for a message."""
         value = self.table[column][int(row)].as_py()
         shown = "empty" if value in (None, "") else cited(value)
-        return f'"{column}" is {shown} in {self.name} ({self.where([row])})'
+        return f'"{column}" is {shown} in {self.name} ({self.where([int(row)])})'
 
 
 def folded(text: str) -> str:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,8 +34,6 @@ from topwork.finetune.tasks import Task
 from topwork.finetune.training.inference import outputs_of
 from topwork.finetune.training.lesson import Lesson
 from topwork.finetune.trials import Choice
-
-T = TypeVar("T")
 
 
 class Encoded(NamedTuple):
@@ -78,7 +76,7 @@ class Features:
         other.shelf, other.hardware = replace(self.shelf, recipe=recipe), hardware or self.hardware
         return other
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """For work that depends on the backbones and on how they read the rows."""
         return self.cache.once((key, self.shelf.reading, self.hardware), compute)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,8 +14,7 @@ from torch import Tensor, distributed, nn
 from topwork.finetune.errors import TeamBroken
 from topwork.finetune.hardware import keep_fewer_kernels
 
-T = TypeVar("T")
-Order = Callable[["Member"], T]
+type Order[T] = Callable[[Member], T]
 TIME_TO_MEET = timedelta(minutes=10)
 PATIENCE = timedelta(days=365)
 """The others wait through the leader's solvers. A process that dies is noticed by its socket."""
@@ -57,7 +56,7 @@ class Member:
         self.send(order, range(1, self.size))
         order(self)
 
-    def ask(self, orders: Sequence[Order[T]]) -> list[T]:
+    def ask[T](self, orders: Sequence[Order[T]]) -> list[T]:
         """One for each process, from this one on. Any one's exception is raised here."""
         for rank, order in enumerate(orders[1:], 1):
             self.send(partial(Member.answer, order=order), [rank])
@@ -92,7 +91,7 @@ class Member:
     def forget(self) -> None:
         self.network, self._flat = None, torch.zeros(0)
 
-    def apply(self, work: Callable[[Any], T]) -> T:
+    def apply[T](self, work: Callable[[Any], T]) -> T:
         return work(self.network)
 
     @torch.no_grad()

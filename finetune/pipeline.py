@@ -29,7 +29,7 @@ class Selected(NamedTuple):
     """Why each row that cannot be read cannot be."""
 
     @classmethod
-    def joined(cls, several: Sequence["Selected"]) -> "Selected":
+    def joined(cls, several: Sequence[Selected]) -> Selected:
         starts = accumulate((len(each.table) for each in several), initial=0)
         errors = {
             start + row: why

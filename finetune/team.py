@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +20,6 @@ from topwork.finetune.errors import InputError, TeamBroken, counted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.member import Member
 
-T = TypeVar("T")
 LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "PMI_", "OMPI_", "MV2_", "ACCELERATE_")
 
 
@@ -63,7 +62,7 @@ def add_gradients(network: nn.Module) -> None:
         _leader.tell_everyone(Member.add_gradients)
 
 
-def run(network: nn.Module, works: Sequence[Callable[[Any], T]]) -> list[T]:
+def run[T](network: nn.Module, works: Sequence[Callable[[Any], T]]) -> list[T]:
     """Call each on one process's copy of the network, the first here."""
     if not (_leader and works[1:]):
         return [work(network) for work in works]

@@ -6,7 +6,6 @@ These are the oneDNN operators that torch.compile would pick, without the wait f
 import copy
 from collections.abc import Callable
 from itertools import chain
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +15,12 @@ from topwork.finetune.backbones.folding import fold_for_good
 from topwork.finetune.encoding.inputs import Batch
 from topwork.finetune.hardware import Hardware
 
-M = TypeVar("M", bound=nn.Module)
 TYPICAL_TOKENS = 512
 NO_ACTIVATION: tuple[object, ...] = ("none", [], "")
 
 
 @torch.no_grad()
-def prepacked(encoder: M, trial: Batch, hardware: Hardware) -> M:
+def prepacked[M: nn.Module](encoder: M, trial: Batch, hardware: Hardware) -> M:
     """A twin that gives what autocast would. On other hardware, the encoder itself."""
     if not hardware.is_native_cpu_bf16 or team.size() > 1:  # Such weights cannot be sent.
         return encoder
@@ -38,7 +36,7 @@ def prepacked(encoder: M, trial: Batch, hardware: Hardware) -> M:
     return twin
 
 
-def _sharing_weights(module: M) -> M:
+def _sharing_weights[M: nn.Module](module: M) -> M:
     tensors = chain(module.parameters(), module.buffers())
     return copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
 

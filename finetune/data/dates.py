@@ -151,7 +151,7 @@ def _parsed(text: str, day_first: bool) -> float:
     try:
         moment = parser.parse(text, default=EPOCH, dayfirst=day_first, tzinfos=_stated_offset)
         return _since_epoch(moment)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return math.nan
 
 

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 import joblib
 import numpy as np
@@ -22,7 +21,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from topwork.finetune import fence
 from topwork.finetune.errors import InputError, first_line
 
-T = TypeVar("T")
 Cell = dict[str, bytes | str | None]
 
 IMAGE = pa.struct({"bytes": pa.large_binary(), "file": pa.binary(), "member": pa.string()})
@@ -109,7 +107,7 @@ def _from_pixels(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
-def map_files(function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T | Unreadable]:
+def map_files[T](function: Callable[[bytes], T], cells: pa.ChunkedArray) -> list[T | Unreadable]:
     """Apply a function to each image file's bytes, on every core."""
 
     def apply(cell: Cell | None) -> T | Unreadable:

@@ -75,7 +75,7 @@ def _by_line(text: Text) -> Iterator[Record]:
                 cells = json.loads(line)
                 if "\\ud" in line.lower():  # Half of a pair of escapes is no character.
                     json.dumps(cells, ensure_ascii=False).encode()
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 cells = None
             place = f"line {number}"
             if isinstance(cells, dict):
@@ -105,7 +105,7 @@ def _of_array(file: File, text: Text) -> Iterator[Record]:
                 lines_before += held.count("\n", 0, start)
                 held, start = held[start:] + more, 0
                 continue
-            except (RecursionError, ValueError):
+            except RecursionError, ValueError:
                 raise _too_deep(file) from None
             if not isinstance(cells, dict):
                 raise _not_rows(file)
@@ -122,7 +122,7 @@ def _of_object(file: File, text: str) -> list[dict[str, Any]]:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
         raise _not_json(file, error) from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise _too_deep(file) from None
     if not isinstance(whole, dict):
         raise _not_rows(file)

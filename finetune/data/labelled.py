@@ -71,7 +71,7 @@ class Labelled:
         source = self.sources[self.examples.facts["origin"][part[0]].as_py()]
         return source.take(self.examples.fact("row")[part])
 
-    def with_share(self, share: float, seed: int) -> "Labelled":
+    def with_share(self, share: float, seed: int) -> Labelled:
         """With about this share of the training rows, and some of each stratum.
 
         Under one seed, each share holds the smaller ones.
@@ -80,11 +80,11 @@ class Labelled:
         turns = turns_of(self.task.strata(self.examples.fact("label")[train]), seed)
         return replace(self, split=self.split._replace(train=train[turns < share]))
 
-    def resplit(self, recipe: Recipe) -> "Labelled":
+    def resplit(self, recipe: Recipe) -> Labelled:
         other = _cut(self.examples, self.roles, type(self.task), self.sources, recipe)
         return other.with_unlabelled(self.unlabelled) if self.unlabelled else other
 
-    def with_unlabelled(self, data: object) -> "Labelled":
+    def with_unlabelled(self, data: object) -> Labelled:
         held_out = self.examples.take(np.concatenate(self.split[1:]))
         source = sources.read(data, self.roles.inputs)
         return replace(self, unlabelled=unlabelled_inputs(source, self.roles, held_out))

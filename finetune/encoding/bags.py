@@ -59,10 +59,10 @@ class Sparse(NamedTuple):
             include_last_offset=True,
         )
 
-    def times(self, factor: float) -> "Sparse":
+    def times(self, factor: float) -> Sparse:
         return self._replace(values=self.values * factor)
 
-    def t(self) -> "Sparse":
+    def t(self) -> Sparse:
         columns, order = self.columns.sort(stable=True)
         offsets = torch.searchsorted(columns, torch.arange(self.width + 1, device=columns.device))
         return Sparse(self.rows[order], self.values[order], offsets, self.shape[0])

@@ -60,7 +60,9 @@ class Tokens(Inputs):
         """One text to a row."""
         ids, sizes = flattened(texts)
         opens = spans(np.zeros_like(sizes), sizes) == 0
-        return cls(np.append(ids, 0), sizes, opens, np.zeros_like(ids), np.zeros(len(sizes), bool))
+        return cls(
+            np.pad(ids, (0, 1)), sizes, opens, np.zeros_like(ids), np.zeros(len(sizes), bool)
+        )
 
     @property
     def is_padded(self) -> bool:

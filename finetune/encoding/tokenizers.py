@@ -154,7 +154,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return TiktokenTokenizer.load(folder) if is_tiktoken else BackboneTokenizer.load(folder)
 
 
-def _download(name: str) -> "tiktoken.Encoding":
+def _download(name: str) -> tiktoken.Encoding:
     """tiktoken downloads with no time-out, so it does so in a thread that can be left behind."""
     import tiktoken
 

@@ -44,7 +44,7 @@ class TextPreprocessor(Preprocessor):
         pieces = zip(*map(self._encode_some, in_pieces(table)), strict=True)
         ids, sizes, opens_text, side, truncated = map(np.concatenate, pieces)
         return Tokens(
-            np.append(ids, 0),
+            np.pad(ids, (0, 1)),
             sizes,
             opens_text,
             side,

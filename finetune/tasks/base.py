@@ -25,7 +25,7 @@ class Truth(NamedTuple):
     targets: Tensor
     weights: Tensor
 
-    def take(self, rows: Rows | Tensor) -> "Truth":
+    def take(self, rows: Rows | Tensor) -> Truth:
         return Truth(self.targets[rows], self.weights[rows])
 
     def mean(self, values: Tensor) -> Tensor:

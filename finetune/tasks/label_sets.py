@@ -95,9 +95,9 @@ class LabelSets(Labelling):
         """Each label that is no class gets a further column, which is never predicted."""
         numbers = {name: number for number, name in enumerate(self.names)}
         columns = [numbers.setdefault(name, len(numbers)) for each in labels for name in each]
-        targets = torch.zeros(len(labels), len(numbers), dtype=torch.bool)
+        targets = np.zeros((len(labels), len(numbers)), bool)
         targets[np.repeat(np.arange(len(labels)), list(map(len, labels))), columns] = True
-        return targets
+        return torch.from_numpy(targets)
 
     def mentioned(self, labels: np.ndarray) -> set[str]:
         return set(chain.from_iterable(labels))
@@ -144,7 +144,7 @@ class LabelSets(Labelling):
 
     def decode(self, outputs: Tensor, *, probabilities: bool) -> dict[str, pa.Array]:
         chances, decisions = self.logits(outputs).sigmoid().numpy(), self.decide(outputs)
-        offsets = np.append(0, decisions.sum(1).cumsum()).astype(np.int32)
+        offsets = np.cumulative_sum(decisions.sum(1), dtype=np.int32, include_initial=True)
         chosen = pa.array(self.names, pa.string()).take(decisions.nonzero()[1])
         columns = {
             "prediction": pa.ListArray.from_arrays(offsets, chosen),

@@ -43,7 +43,7 @@ class Tally(NamedTuple):
     def balanced_accuracy(self) -> np.ndarray:
         return np.asarray((self.recall() + self.negatives().recall()) / 2)
 
-    def negatives(self) -> "Tally":
+    def negatives(self) -> Tally:
         found, said, true, total = self
         return Tally(total - said - true + found, total - said, total - true, total)
 

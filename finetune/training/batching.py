@@ -1,13 +1,10 @@
 """Which rows go into which batch."""
 
-from typing import TypeVar
-
 import numpy as np
 
 from topwork.finetune.encoding.inputs import Inputs
 from topwork.finetune.examples import Rows
 
-Runs = TypeVar("Runs", Rows, list[Rows])
 BATCHES_SORTED_TOGETHER = 50
 
 
@@ -32,5 +29,5 @@ def longest_first(sizes: np.ndarray, budget: int, most_rows: int) -> list[Rows]:
     return batches
 
 
-def cut(items: Runs, size: int) -> list[Runs]:
+def cut[Runs: (Rows, list[Rows])](items: Runs, size: int) -> list[Runs]:
     return [items[start : start + size] for start in range(0, len(items), size)]

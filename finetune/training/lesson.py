@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import cast
 
 from torch import Tensor
 
@@ -14,7 +14,6 @@ from topwork.finetune.hardware import Hardware
 from topwork.finetune.tasks import Judgement, Task, Truth
 from topwork.finetune.trials import Choice
 
-T = TypeVar("T")
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From outputs and targets, that of each row."""
 LABEL_SMOOTHING = 0.1
@@ -29,7 +28,7 @@ class Lesson:
     settled: Choice = field(default_factory=dict)
     """The settings that an earlier fit chose, which are not to be searched again."""
 
-    def options(self, setting: str, usual: Sequence[T]) -> Sequence[T]:
+    def options[T](self, setting: str, usual: Sequence[T]) -> Sequence[T]:
         """The values to try."""
         return [cast(T, self.settled[setting])] if setting in self.settled else usual
 

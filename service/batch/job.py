@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import pyarrow as pa
 import torch
@@ -26,7 +26,6 @@ from topwork.finetune.training.inference import shared_out
 from topwork.service.batch import shards, writers
 from topwork.service.batch.tally import Labelled, Tally
 
-T = TypeVar("T")
 ROWS_OF_A_BACKBONE = {"text": 2_048, "image": 256}
 """In a shard: seconds of work on a CPU, and enough to find rows of like length in."""
 MOST_OUTPUTS_OF_A_SHARD = 2**22
@@ -184,7 +183,7 @@ def _own_columns(examples: Examples) -> list[str]:
     return [field.name for field in examples.table.schema if field.type != IMAGE]
 
 
-def _one_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+def _one_ahead[T](items: Iterator[T]) -> Generator[T]:
     """Make each item in another thread, while the one before it is in use."""
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, items, None)

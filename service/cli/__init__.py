@@ -1,7 +1,5 @@
 """The `topwork` command."""
 
-import atexit
-import gc
 import io
 import os
 import signal
@@ -17,13 +15,17 @@ from topwork.finetune import deadline
 from topwork.finetune.errors import InputError, NothingTrained, printable
 from topwork.finetune.recipe import explain
 from topwork.service.cli.commands import app
+from topwork.service.process import run_and_exit
+
+
+def run() -> None:
+    run_and_exit(main)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 when done, 2 when the input or options are at fault, and 1 for anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
-    atexit.register(gc.freeze)  # Sweeping the libraries' objects at exit would take a second.
     # A time limit counts from the start of the process, which has done nothing but compute.
     spent = time.process_time() if arguments is None else 0
     if arguments is None:

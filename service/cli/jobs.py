@@ -26,7 +26,7 @@ class Server:
     url: Annotated[str, Parameter(env_var="TOPWORK_URL")] = f"http://127.0.0.1:{DEFAULT_PORT}"
     """The server's address. Default: port 8000 of this machine."""
 
-    def client(self) -> "Client":
+    def client(self) -> Client:
         require_extra("topwork jobs")
         from topwork.service.server.client import Client
 

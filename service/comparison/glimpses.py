@@ -62,7 +62,7 @@ def excerpt(examples: Examples, roles: Roles, row: int) -> dict[str, str]:
 def _mistakes(comparison: Comparison, best: Model) -> list[Mistake]:
     outputs, test = comparison.outputs[best.method], comparison.test
     misses = best.task.misses(outputs, comparison.graded[best.method].truth.targets)
-    rows = np.flatnonzero(misses)
+    rows: Rows = np.flatnonzero(misses)
     table = best.tabulate(Outputs(outputs[rows], {}), probabilities=False)
     sureness = (
         table["confidence"].to_numpy() if "confidence" in table.column_names else misses[rows]

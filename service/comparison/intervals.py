@@ -41,7 +41,7 @@ class Graded(NamedTuple):
     def targets(self) -> np.ndarray:
         return self.truth.targets.numpy()
 
-    def take(self, rows: Rows) -> "Graded":
+    def take(self, rows: Rows) -> Graded:
         return Graded(self.task, self.truth.take(rows), self.decisions[rows], self.groups[rows])
 
     def score(self, metric: str | None = None) -> float:

@@ -64,7 +64,7 @@ def out_of_fold(case: Case) -> Doubts | None:
     lesson = features.lesson(inputs, comparison.split, task, {})
     outputs = torch.empty(len(rows), task.width)
     for fold in range(FOLDS):
-        is_held = np.arange(len(rows)) % FOLDS == fold
+        is_held: Rows = np.arange(len(rows)) % FOLDS == fold
         own = replace(lesson, split=Split(rows[~is_held], rows[is_held], rows[:0]))
         settings = recipe.model_copy(update={"l2": penalty})
         solution = solve_head(own, settings, comparison.hardware, per_column=bool(families))

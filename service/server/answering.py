@@ -25,7 +25,7 @@ class Question(NamedTuple):
     probabilities: bool
 
     @classmethod
-    def to(cls, model: Model, rows: Sequence[Row], *, probabilities: bool) -> "Question":
+    def to(cls, model: Model, rows: Sequence[Row], *, probabilities: bool) -> Question:
         return cls([_inputs_of(model, row) for row in rows], probabilities)
 
 

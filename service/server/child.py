@@ -15,6 +15,7 @@ from typing import Any
 from topwork.finetune import events, fence
 from topwork.finetune.atomic import write_text
 from topwork.finetune.errors import InputError, NothingTrained, counted, first_line, is_disk_full
+from topwork.service.process import run_and_exit
 from topwork.service.report.progress import showing_progress
 from topwork.service.server import processes
 from topwork.service.server.home import OUTCOME, RUN, JobFolder
@@ -128,4 +129,4 @@ def _explained(error: Exception) -> str:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *sys.argv[2:])
+    run_and_exit(lambda: main(Path(sys.argv[1]), *sys.argv[2:]))

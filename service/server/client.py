@@ -98,7 +98,7 @@ class Client:
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
-        except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+        except httpx.InvalidURL, httpx.UnsupportedProtocol:
             raise InputError(f"--url cannot be {self._url}. Give http://HOST:PORT.") from None
         except httpx.TransportError as error:
             raise OSError(
@@ -108,7 +108,7 @@ class Client:
     def _refusal(self, response: httpx.Response) -> Exception:
         try:
             cause = json.loads(response.read())["error"]
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             cause = f"{self._url} answered {response.status_code} {response.reason_phrase}."
         if response.status_code == 401:
             cause = f"TOPWORK_TOKEN is not the token of {self._url}."

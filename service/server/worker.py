@@ -91,7 +91,7 @@ class Worker:
                 self._store.dismiss(silent)
             if dead := self._store.busy_workers() - self._store.workers().keys():
                 log.warning("taking over", extra={"workers": sorted(dead)})
-                DBOS._recover_pending_workflows(list(dead))
+                DBOS.recover_workflows(list(dead))
         except DBAPIError as error:
             self._last_heard.clear()  # The others could not be heard either.
             log.warning("database out of reach", extra={"cause": first_line(error)})

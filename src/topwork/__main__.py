@@ -1,3 +1,3 @@
-from topwork.service.cli import main
+from topwork.service.cli import run
 
-raise SystemExit(main())
+run()
