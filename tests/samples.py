@@ -54,7 +54,7 @@ def houses(count=400, seed=0):
         {
             "area": area,
             "town": np.array(["Ayr", "Bath", "Crewe"])[town],
-            "sold": np.datetime64("2024-01-01") + day,
+            "sold": np.datetime64("2024-01-01") + day.astype("timedelta64[D]"),
             "price": price.round(2),
         }
     )
