@@ -13,6 +13,8 @@ SETTINGS_FILES = ["*.json", "*.txt", "*.model"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 WEIGHT_FORMATS = ["model*.safetensors", "pytorch_model*.bin"]
 """In order of preference. The second is read as tensors only, never as code."""
+DENSE_WEIGHTS = ["*_Dense/model.safetensors", "*_Dense/pytorch_model.bin"]
+"""The small layers that a sentence-transformers model may have after its pooling."""
 
 
 def fetch(name: str, *, weights: bool) -> Path:
@@ -34,7 +36,7 @@ def fetch(name: str, *, weights: bool) -> Path:
     if not weights:
         return download(SETTINGS_FILES)
     for pattern in WEIGHT_FORMATS:
-        folder = download([*SETTINGS_FILES, pattern])
+        folder = download([*SETTINGS_FILES, *DENSE_WEIGHTS, pattern])
         if any(folder.glob(pattern)):
             return folder
         if fence.is_up():
@@ -110,16 +112,35 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
     except (OSError, RuntimeError, httpx.HTTPError, errors.HFValidationError) as error:
         if is_disk_full(error):
             raise OSError(f'There is no room to download "{repository}". See HF_HOME.') from None
-        reason = error.__cause__ or error
-        if is_offline():
-            raise _not_here(f"{repository}@{revision}" if revision else repository) from error
-        if isinstance(reason, errors.HfHubHTTPError | errors.HFValidationError):
-            raise InputError(
-                f'The backbone "{repository}" is neither a folder nor a model that the Hugging '
-                "Face Hub will serve. Check the spelling; a private model needs HF_TOKEN."
-            ) from error
-        raise InputError(
-            f'"{repository}" could not be downloaded from the Hugging Face Hub '
-            f"({first_line(reason)}). Check the network, or give --backbone a local folder."
-        ) from error
+        raise _explained(error, repository, revision) from error
     return Path(folder)
+
+
+def _explained(error: BaseException, repository: str, revision: str | None) -> InputError:
+    from huggingface_hub import errors
+
+    if is_offline():
+        return _not_here(f"{repository}@{revision}" if revision else repository)
+    if isinstance(error, errors.LocalEntryNotFoundError):  # It says only that no copy is cached.
+        error = error.__cause__ or error
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f'"{repository}" is gated. Accept its terms at https://huggingface.co/{repository}, '
+            "and set HF_TOKEN to a token of that account."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(
+            f'"{repository}" has no revision "{revision}". After the @, give a commit, a tag or '
+            "a branch."
+        )
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return InputError(
+            f'The backbone "{repository}" is neither a folder nor a model that the Hugging '
+            "Face Hub will serve. Check the spelling; a private model needs HF_TOKEN."
+        )
+    advice = "Try again later" if status else "Check the network"
+    return InputError(
+        f'"{repository}" could not be downloaded from the Hugging Face Hub ({first_line(error)}). '
+        f"{advice}, or give --backbone a local folder."
+    )
