@@ -1,6 +1,7 @@
 """Where a job computes, and in which precision."""
 
 import os
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,7 @@ import joblib
 import torch
 
 from topwork.finetune.errors import InputError, listed
+from topwork.finetune.events import notice
 from topwork.finetune.recipe import Device, ScoringPrecision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,6 +41,12 @@ class Hardware:
         name = next(name for name in present if present[name]) if device == "auto" else device
         if not present[name]:
             raise InputError(f"PyTorch finds no {name} device here. Use --device auto or cpu.")
+        if name == "cuda" and not _has_kernels():
+            fault = "This build of PyTorch has no kernels for this GPU"
+            if device == "cuda":
+                raise InputError(f"{fault}. Install one that has, or use --device cpu.")
+            notice(f"{fault}, so the CPU is used.")
+            name = "cpu"
         if precision == "fp16" and name != "cuda":
             raise InputError("--precision fp16 needs a CUDA device. Use auto, fp32 or bf16.")
         return cls(torch.device(name), _fastest(name) if precision == "auto" else precision)
@@ -75,6 +83,16 @@ def _use_only_allotted_cores() -> None:
     """PyTorch does not look at a container's quota."""
     if (allotted := joblib.cpu_count()) < torch.get_num_threads():
         torch.set_num_threads(allotted)
+
+
+def _has_kernels() -> bool:
+    """A binary (sm) runs on later GPUs of its own generation, and PTX (compute) on any later."""
+    major, minor = torch.cuda.get_device_capability()
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(  # ROCm names its targets otherwise.
+        (int(high), int(low)) <= (major, minor) and (kind == "compute" or int(high) == major)
+        for kind, high, low in built
+    )
 
 
 def _fastest(device: str) -> str:

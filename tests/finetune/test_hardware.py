@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from topwork.finetune.errors import InputError
+from topwork.finetune.events import collecting_notices
 from topwork.finetune.hardware import Hardware
 
 
@@ -18,6 +20,38 @@ def test_a_cpu_uses_bf16_only_with_the_instructions(monkeypatch, has_bf16, allow
     ("major", "expected"), [(9, "bf16"), (8, "bf16"), (7, "fp16"), (6, "fp32")]
 )
 def test_a_gpu_uses_the_half_precision_that_it_has_units_for(monkeypatch, major, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    pretend_gpu(monkeypatch, (major, 0), [f"sm_{major}0"])
     assert Hardware.choose() == Hardware(torch.device("cuda"), expected)
+
+
+@pytest.mark.parametrize(
+    ("capability", "built"),
+    [
+        ((8, 9), ["sm_80"]),
+        ((12, 0), ["sm_90", "compute_90"]),
+        ((9, 0), ["sm_90a"]),
+        ((9, 4), ["gfx942"]),
+    ],
+)
+def test_a_gpu_needs_no_kernels_of_exactly_its_own(monkeypatch, capability, built):
+    pretend_gpu(monkeypatch, capability, built)
+    assert Hardware.choose().is_cuda
+
+
+@pytest.mark.parametrize(
+    ("capability", "built"),
+    [((6, 1), ["sm_75", "compute_120"]), ((7, 0), ["sm_75"]), ((12, 0), ["sm_90"])],
+)
+def test_a_gpu_that_pytorch_has_no_kernels_for_is_not_used(monkeypatch, capability, built):
+    pretend_gpu(monkeypatch, capability, built)
+    with collecting_notices() as notices:
+        assert Hardware.choose().device.type == "cpu"
+    assert "no kernels" in notices[0]
+    with pytest.raises(InputError, match="no kernels"):
+        Hardware.choose("cuda")
+
+
+def pretend_gpu(monkeypatch, capability, built):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
