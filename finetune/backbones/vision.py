@@ -16,9 +16,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from topwork.finetune import hub
+from topwork.finetune.backbones import colours
 from topwork.finetune.backbones.base import (
     INCOMPATIBLE,
     Backbone,
+    agree,
     from_pretrained,
     quiet_transformers,
 )
@@ -29,11 +31,12 @@ from topwork.finetune.errors import InputError, first_line
 from topwork.finetune.events import notice
 from topwork.finetune.hardware import Hardware
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 DINOV2_SIDE = 140
 """DINOv2 loses little at this size, and costs two fifths of what it does at 224."""
 SMALLEST_SIDE = 64
 LARGEST_ENLARGEMENT = 3
+MAX_LEADING_TOKENS = 16
+"""More tokens than this beside the patches are a detector's queries, which come after them."""
 TRANSFORMER_RATE_TIMES_SIZE = 0.14
 """Vision transformers take shorter steps than text encoders: on average, 3e-5 for DINOv2-small."""
 LOWEST_RATE_SHARE = 1 / 32
@@ -47,8 +50,7 @@ class Expectation(NamedTuple):
     side: int
     patch: int
     """1 if it does not cut images into patches."""
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+    colours: colours.Colours
 
 
 class VisionBackbone(Backbone):
@@ -65,13 +67,23 @@ class VisionBackbone(Backbone):
 
     @classmethod
     @abstractmethod
-    def expectation(cls, folder: Path) -> Expectation: ...
+    def expectation(cls, folder: Path, name: str) -> Expectation: ...
 
     @abstractmethod
     def embed(self, pixels: Tensor) -> Tensor: ...
 
+    def try_out(self, trial: Pixels) -> None:
+        """Raise if it cannot read such pictures, and note what only its output shows."""
+        self(trial)
+
+    @property
+    def channels(self) -> colours.Channels:
+        channels: colours.Channels = self.settings.get("channels", "RGB")
+        return channels
+
     def arguments(self, batch: Pixels) -> dict[str, Tensor]:
-        return {"pixels": (batch.floats() - self.mean).div_(self.std)}
+        pixels = colours.rearranged(batch.floats(), self.channels)
+        return {"pixels": (pixels - self.mean).div_(self.std)}
 
     def states(self, **arguments: Tensor) -> Tensor:
         pixels = arguments["pixels"]
@@ -119,12 +131,12 @@ class TimmBackbone(VisionBackbone):
     config: Settings
 
     @classmethod
-    def expectation(cls, folder: Path) -> Expectation:
+    def expectation(cls, folder: Path, name: str) -> Expectation:
         config = hub.read_settings(folder / "config.json")
         trained = config.get("pretrained_cfg", config)
         patch = re.search(r"patch(\d+)", config["architecture"])
         side = trained["input_size"][-1]
-        return Expectation(side, int(patch[1]) if patch else 1, trained["mean"], trained["std"])
+        return Expectation(side, int(patch[1]) if patch else 1, colours.of_timm(config))
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
@@ -178,27 +190,17 @@ class TransformersVisionBackbone(VisionBackbone):
     kind: ClassVar[str] = "vision"
 
     @classmethod
-    def expectation(cls, folder: Path) -> Expectation:
-        config = hub.read_settings(folder / "config.json")
-        config = config.get("vision_config", config)
-        stated = hub.read_settings(folder / "preprocessor_config.json")
-        is_normalised = stated.get("do_normalize", True)
-        side, patch = config.get("image_size"), config.get("patch_size")
-        return Expectation(
-            side if isinstance(side, int) else 224,
-            patch if isinstance(patch, int) else 1,
-            stated.get("image_mean", IMAGENET_MEAN) if is_normalised else (0.0,),
-            stated.get("image_std", IMAGENET_STD) if is_normalised else (1.0,),
-        )
+    def expectation(cls, folder: Path, name: str) -> Expectation:
+        config = _vision_config(folder)
+        side, patch = getattr(config, "image_size", None), _patch_side(config)
+        side = side if isinstance(side, int) else 224
+        return Expectation(side, patch, colours.of_transformers(folder, name))
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
-        from transformers import AutoConfig, AutoModel
+        from transformers import AutoModel
 
-        with quiet_transformers():
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # Of a model of images and text, such as CLIP, only the half that sees.
-        config = getattr(config, "vision_config", config)
+        config = _vision_config(folder)
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0  # MAE hides patches at random, even when it is not training.
         model = from_pretrained(AutoModel, folder, config=config)
@@ -211,15 +213,52 @@ class TransformersVisionBackbone(VisionBackbone):
             self.model.save_pretrained(folder, state_dict=self._plain_weights())
         return self.settings
 
+    def try_out(self, trial: Pixels) -> None:
+        states, pooled = self._outputs(self.arguments(trial)["pixels"])
+        if states.ndim == 4:
+            return
+        first = _first_patch(self.model.config, self.settings["side"], states.shape[1])
+        # Swin's pooler gives the mean of the patches, which need not be there twice.
+        has_summary = first > 0 or (pooled is not None and not agree(pooled, states.mean(1)))
+        self.settings |= {"first_patch": first, "has_summary": has_summary}
+
     def embed(self, pixels: Tensor) -> Tensor:
-        can_resize = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        output = self.model(pixels, **({"interpolate_pos_encoding": True} if can_resize else {}))
-        pooled: Tensor | None = output.get("pooler_output")
-        states: Tensor = output.last_hidden_state
+        states, pooled = self._outputs(pixels)
         if states.ndim == 4:
             return states.mean((2, 3)) if pooled is None else pooled.flatten(1)
+        patches = states[:, self.settings.get("first_patch", 1) :].mean(1)
+        if not self.settings.get("has_summary", True):
+            return patches
         # The summary token and the mean of the patches each know things that the other does not.
-        return torch.cat([states[:, 0] if pooled is None else pooled, states[:, 1:].mean(1)], dim=1)
+        return torch.cat([states[:, 0] if pooled is None else pooled, patches], dim=1)
+
+    def _outputs(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        can_resize = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        output = self.model(pixels, **({"interpolate_pos_encoding": True} if can_resize else {}))
+        return output.last_hidden_state, output.get("pooler_output")
+
+
+def _vision_config(folder: Path) -> Any:
+    """Of a model of images and text, such as CLIP, only the half that sees."""
+    from transformers import AutoConfig
+
+    with quiet_transformers():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return getattr(config, "vision_config", config)
+
+
+def _patch_side(config: Any) -> int:
+    patch = getattr(config, "patch_size", None)
+    return patch if isinstance(patch, int) else 1
+
+
+def _first_patch(config: Any, side: int, tokens: int) -> int:
+    """Class, distillation and register tokens come before a square grid of patches."""
+    # A hierarchical model such as Swin ends on a smaller grid than it starts with.
+    grid = min(side // _patch_side(config), math.isqrt(tokens))
+    if (others := tokens - grid**2) > MAX_LEADING_TOKENS:
+        raise ValueError(f"Topwork cannot tell which of its {tokens} tokens are patches")
+    return others
 
 
 def _resizing(config: Settings, side: int) -> Settings:
@@ -233,7 +272,7 @@ def load_pretrained(
 ) -> tuple[VisionBackbone, ImagePreprocessor]:
     config = hub.read_settings(folder / "config.json")
     kind = TimmBackbone if "architecture" in config else TransformersVisionBackbone
-    expected = kind.expectation(folder)
+    expected = kind.expectation(folder, name)
     is_dinov2 = "dinov2" in config.get("architecture", config.get("model_type", ""))
     # Enlarging small pictures helps up to a point, and past it only costs time.
     useful = max(SMALLEST_SIDE, LARGEST_ENLARGEMENT * typical_side)
@@ -246,10 +285,10 @@ def load_pretrained(
         )
 
     def load_at(side: int) -> tuple[VisionBackbone, ImagePreprocessor]:
-        backbone = kind.load(folder, {"side": side, "mean": expected.mean, "std": expected.std})
+        backbone = kind.load(folder, {"side": side, **expected.colours._asdict()})
         blank = torch.zeros(1, side, side, 3, dtype=torch.uint8)
         with torch.no_grad():
-            backbone(Pixels(blank, torch.zeros(1), None))
+            backbone.try_out(Pixels(blank, torch.zeros(1), None))
         return backbone, ImagePreprocessor(side)
 
     try:

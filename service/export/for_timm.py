@@ -17,8 +17,10 @@ from topwork.service.export import parts
 
 
 def obstacle(model: Model) -> str | None:
-    if not isinstance(parts.backbone_of(model), TimmBackbone):
+    if not isinstance(backbone := parts.backbone_of(model), TimmBackbone):
         return "its backbone is not one of timm's"
+    if backbone.channels != "RGB":
+        return "its backbone reads grey pictures"
     return parts.obstacle_to_a_layer(model)
 
 
