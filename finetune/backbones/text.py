@@ -1,7 +1,7 @@
 """Text backbones: transformers encoders, and decoders such as GPT-2."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from topwork.finetune import hub
+from topwork.finetune.backbones import sentence_modules
 from topwork.finetune.backbones.base import (
     ATTENTION_KERNELS,
     INCOMPATIBLE,
@@ -21,6 +22,8 @@ from topwork.finetune.backbones.base import (
     from_pretrained,
     quiet_transformers,
 )
+from topwork.finetune.backbones.pooling import Dense, Pooling, Projection
+from topwork.finetune.backbones.sparse_rows import only_rows
 from topwork.finetune.encoding.inputs import Inputs, Settings, moved
 from topwork.finetune.encoding.lines import Lines, Tokens
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer
@@ -29,6 +32,7 @@ from topwork.finetune.errors import InputError
 from topwork.finetune.hardware import Hardware
 
 DEFAULT_MAX_TOKENS = 256
+PROJECTION = "projection.safetensors"
 MASKED = -3e4
 """Finite even in fp16, so that no attention kernel has to subtract infinities."""
 ACROSS_A_PAIR = -3.0
@@ -50,30 +54,38 @@ class Packing(NamedTuple):
 class TextBackbone(Backbone):
     kind: ClassVar[str] = "text"
 
-    def __init__(self, model: Any, pooling: str, packing: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, model: Any, pooling: Pooling, projection: Projection, packing: Packing | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.pooling = model, pooling
-        self.packing = Packing(packing[0], bool(packing[1]), packing[2]) if packing else None
+        self.model, self.projection = model, projection
+        self.pooling, self.packing = pooling, packing
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
-        from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING, AutoConfig
-
-        with quiet_transformers():
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        has_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
-        kind = (MODEL_FOR_TEXT_ENCODING_MAPPING if has_encoder else MODEL_MAPPING)[type(config)]
-        has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
-        model = from_pretrained(
-            kind, folder, **({"add_pooling_layer": False} if has_pooler else {})
-        )
-        model.config.use_cache = False
-        return cls(model, **settings)
+        pooling = Pooling(tuple(settings["pooling"].split("+")), settings.get("prompt_tokens", 0))
+        if projection := Projection(Dense(*each) for each in settings.get("projection", ())):
+            projection.load_state_dict(load_file(folder / PROJECTION))
+        packing = Packing(*settings["packing"]) if settings.get("packing") else None
+        return cls(load_encoder(folder), pooling, projection, packing)
 
     def save(self, folder: Path) -> Settings:
         with quiet_transformers():
             self.model.save_pretrained(folder)
-        return {"pooling": self.pooling, "packing": self.packing}
+        if self.projection:
+            save_file(self.projection.state_dict(), folder / PROJECTION)
+        return {
+            "pooling": "+".join(self.pooling.modes),
+            "prompt_tokens": self.pooling.prompt_tokens,
+            "projection": [layer.settings for layer in self.projection.layers],
+            "packing": self.packing,
+        }
+
+    def untrained(self) -> Self:
+        twin = super().untrained()
+        for layer in twin.projection.layers:
+            layer.linear.reset_parameters()
+        return twin
 
     def learning_rate(self, blocks: int) -> float:
         return float(RATE_TIMES_SIZE / (self.model.config.hidden_size * blocks))
@@ -97,18 +109,8 @@ class TextBackbone(Backbone):
         return states.float()
 
     def pooled(self, states: Tensor, batch: Lines) -> Tensor:
-        pooled = self._pooled(states, batch)
+        pooled: Tensor = self.projection(self.pooling.of_lines(states, batch))
         return pooled if batch.sides == 1 else _compared(pooled[::2], pooled[1::2])
-
-    def _pooled(self, states: Tensor, lines: Lines) -> Tensor:
-        """One vector for each side of each row, over all its windows."""
-        ends = {"cls": (lines.position == 0).long(), "lasttoken": lines.is_last}
-        picked = ends.get(self.pooling, torch.ones_like(lines.ids))
-        count, pool, picked = lines.rows * lines.sides, lines.pool.flatten(), picked.flatten()
-        # The last place takes the padding.
-        weights = picked / picked.new_zeros(count + 1).index_add(0, pool, picked).clamp(min=1)[pool]
-        pooled = states.new_zeros(count + 1, states.shape[-1])
-        return pooled.index_add(0, pool, states.flatten(0, 1) * weights[:, None])[:count]
 
     @torch.no_grad()
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
@@ -147,63 +149,48 @@ class TextBackbone(Backbone):
     @contextmanager
     def prepared_to_train(self, inputs: Inputs, hardware: Hardware) -> Iterator[None]:
         assert isinstance(inputs, Tokens)
-        table = self.model.get_input_embeddings()
-        with (
-            super().prepared_to_train(inputs, hardware),
-            _only_rows(table, np.unique(inputs.ids))
-            if table.weight.requires_grad
-            else nullcontext(),
-        ):
+        with super().prepared_to_train(inputs, hardware), only_rows(self.model, inputs.ids):
             yield
+
+
+def load_encoder(folder: Path) -> Any:
+    from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING, AutoConfig
+
+    with quiet_transformers():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    has_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    kind = (MODEL_FOR_TEXT_ENCODING_MAPPING if has_encoder else MODEL_MAPPING)[type(config)]
+    has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
+    model = from_pretrained(kind, folder, **({"add_pooling_layer": False} if has_pooler else {}))
+    model.config.use_cache = False
+    return model
 
 
 def load_pretrained(
     folder: Path, name: str, tokenizer: BackboneTokenizer, max_tokens: int | None, windows: int = 1
 ) -> tuple[TextBackbone, TextPreprocessor]:
-    backbone = TextBackbone.load(folder, {"pooling": _stated_pooling(folder)})
+    prompt, modes, pools_prompt, projection = sentence_modules.read(folder, name)
+    left_out = 0
+    if prompt and not pools_prompt:
+        if windows > 1:  # Only the first window holds the prompt.
+            raise InputError(f'"{name}" does not pool its prompt. Leave out --windows.')
+        left_out = len(tokenizer.markers()[0]) + len(tokenizer.encode([prompt])[0])
+    backbone = TextBackbone(load_encoder(folder), Pooling(modes, left_out), projection)
     limit = _token_limit(backbone.model)
     if max_tokens and limit and max_tokens > limit:
         raise InputError(f'"{name}" reads at most {limit} tokens. Lower --max-tokens.')
     max_tokens = max_tokens or min(DEFAULT_MAX_TOKENS, limit or DEFAULT_MAX_TOKENS)
-    # E5 was trained with this before every text that is not a passage to retrieve.
-    prefix = "query: " if "e5-" in name.lower().rpartition("/")[2] else ""
     return backbone, TextPreprocessor(
-        tokenizer, max_tokens, prefix, _ignores_padding(backbone), windows
+        tokenizer, max_tokens, prompt, _ignores_padding(backbone), windows
     )
-
-
-def pooled_by_mask(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
-    """For the plain layout that other libraries use: one text to a line, padded on the right."""
-    if pooling == "cls":
-        return states[:, 0]
-    picked = mask - nn.functional.pad(mask[:, 1:], (0, 1)) if pooling == "lasttoken" else mask
-    weights = picked.to(states.dtype)[:, :, None]
-    return (states * weights).sum(1) / weights.sum(1).clamp(min=1)
-
-
-@contextmanager
-def _only_rows(table: nn.Embedding, ids: np.ndarray) -> Iterator[None]:
-    """Shrink the embedding table to the tokens that occur, so that AdamW updates no others."""
-    whole, padding = table.weight, table.padding_idx
-    used = torch.from_numpy(ids).long().to(whole.device)
-    new_id = used.new_zeros(len(whole)).index_put_((used,), torch.arange(len(used)).to(used))
-    table.weight, table.padding_idx = nn.Parameter(whole.detach()[used]), None
-    table.register_buffer("new_id", new_id, persistent=False)  # So that it moves with the table.
-    hook = table.register_forward_pre_hook(lambda own, args: (own.get_buffer("new_id")[args[0]],))
-    try:
-        yield
-    finally:
-        hook.remove()
-        del table.new_id
-        whole.detach()[used] = table.weight.detach()
-        table.weight, table.padding_idx = whole, padding
 
 
 @torch.no_grad()
 def _ignores_padding(backbone: TextBackbone) -> bool:
     """Models that mix tokens by convolution or Fourier transform see it in spite of the mask."""
     trial = Tokens.of([range(5, 8), range(5, 13)])
-    alone, padded = (backbone(trial.batch(np.arange(count)))[0] for count in (1, 2))
+    batches = (backbone.arguments(trial.batch(np.arange(count))) for count in (1, 2))
+    alone, padded = (backbone.states(**arguments)[0, :3] for arguments in batches)
     return agree(padded, alone)
 
 
@@ -222,15 +209,6 @@ def _own_text_only(lines: Lines, *, causal: bool) -> Tensor:
     )
     bias = torch.where(is_own_side, 0.0, ACROSS_A_PAIR)
     return torch.where(allowed.tril() if causal else allowed, bias, MASKED)
-
-
-def _stated_pooling(folder: Path) -> str:
-    """What a sentence-transformers model was trained with, in either of its two formats."""
-    stated = hub.read_settings(folder / "1_Pooling" / "config.json")
-    for flag, pooling in ("pooling_mode_cls_token", "cls"), ("pooling_mode_lasttoken", "lasttoken"):
-        if stated.get(flag) or stated.get("pooling_mode") in (pooling, [pooling]):
-            return pooling
-    return "mean"
 
 
 def _positions(model: Any) -> int:

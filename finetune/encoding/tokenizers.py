@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 import tokenizers
+from tokenizers import normalizers
 
 from topwork.finetune import deadline, hub
 from topwork.finetune.errors import InputError, first_line, listed
@@ -49,6 +50,10 @@ class BackboneTokenizer:
         # Without vocabulary files, transformers makes a tokenizer that knows no words.
         if tokenizer.get_vocab_size() <= len(loaded.all_special_tokens):
             raise InputError(f'The backbone "{name}" has no vocabulary. Add its tokenizer files.')
+        stated = map(hub.read_settings, folder.glob("sentence_*_config.json"))
+        if any(each.get("do_lower_case") for each in stated):  # As sentence-transformers does.
+            steps = [normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         return cls(tokenizer)
 
     @classmethod

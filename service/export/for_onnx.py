@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from topwork.finetune import graphs
-from topwork.finetune.backbones.text import TextBackbone, pooled_by_mask
+from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.data import images
 from topwork.finetune.encoding.pixels import Pixels
 from topwork.finetune.hub import read_settings
@@ -31,7 +31,7 @@ class Whole(nn.Module):
     def forward(self, **arguments: Tensor) -> Tensor:
         if isinstance(self.backbone, TextBackbone):
             states, mask = self.backbone.states(**arguments), arguments["attention_mask"]
-            embeddings = pooled_by_mask(states, mask, self.backbone.pooling)
+            embeddings = self.backbone.projection(self.backbone.pooling.of_padded(states, mask))
         else:
             embeddings = self.backbone(Pixels(arguments["pixels"], torch.zeros(0), None))
         return self.task.readout(self.head(embeddings))
