@@ -1,6 +1,7 @@
 """The faults that Topwork explains, and the phrases that its messages share."""
 
 import errno
+import math
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -48,9 +49,10 @@ def cited(cell: object) -> str:
     return '"{}"'.format(str(cell)[:40].replace('"', "'"))
 
 
-def roughly(value: float) -> str:
-    """To three digits, which gives no one row's value away."""
-    return f"{float(f'{value:.3g}'):,.12g}"
+def roughly(value: float, spread: float = math.inf) -> str:
+    """To three digits, which gives no one row's value away, or to two of its column's spread."""
+    digits = max(3, 2 + math.ceil(math.log10(1 + abs(value) / (spread or math.inf))))
+    return f"{float(f'{value:.{digits}g}'):,.12g}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -6,13 +6,16 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.errors import InputError, cited, listed, quoted, suggestion
-from topwork.finetune.recipe import DateOrder, Decimal, Kind
+from topwork.finetune.recipe import Kind
+
+if TYPE_CHECKING:
+    from topwork.finetune.data.parsers import Parser
 
 Modality = Literal["text", "image", "table"]
 """Columns of one modality are encoded together. Numbers, categories and dates are the table."""
@@ -28,21 +31,13 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Notation:
-    """How the training file wrote numbers and dates, for files that do not show it themselves."""
-
-    separator: str | None = None
-    decimal: Decimal | None = None
-    date_order: DateOrder | None = None
-
-
-@dataclass(frozen=True)
 class Roles:
     """What each column is for."""
 
     inputs: Mapping[str, Kind]
     labels: tuple[str, ...]
-    notation: Notation = Notation()
+    parsers: Mapping[str, Parser] = field(default_factory=dict)
+    """Of the columns whose cells could be read in several ways."""
     weight: str | None = None
     group: str | None = None
     group_pattern: str | None = None
@@ -61,6 +56,11 @@ class Roles:
         for name, kind in self.inputs.items():
             found.setdefault(kind if kind in ("text", "image") else "table", []).append(name)
         return found
+
+    def parser[P](self, column: str, kind: type[P]) -> P:
+        parser = self.parsers[column]
+        assert isinstance(parser, kind)
+        return parser
 
     def described(self) -> dict[str, str]:
         roles: dict[str, str] = {**self.inputs, **dict.fromkeys(self.labels, "label")}
@@ -83,6 +83,7 @@ class Examples:
     path: Path | None = None
     """The table's file, from beside which its image paths start."""
     separator: str | None = None
+    is_workbook: bool = False
     settled: Callable[[Callable[[Examples, str], Any], str], Any] | None = None
     """For a piece of a source: what a function finds of a column in the first piece that shows."""
 
@@ -186,6 +187,10 @@ class Examples:
             if len(places) > 1 and all(re.fullmatch(rf"{unit} \d+", place) for place in places):
                 return f"{unit}s {listed(place.split()[1] for place in places)}"
         return listed(places)
+
+    def place(self, row: int) -> str:
+        """Name a row and its source."""
+        return replace(self, name="").where([row])
 
     def cite(self, column: str, row: int | np.integer) -> str:
         """Name a cell for a message."""

@@ -231,7 +231,7 @@ class Features:
     def _report_truncation(self, inputs: Inputs, reader: Preprocessor) -> None:
         if not isinstance(reader, TextPreprocessor):
             return
-        if isinstance(inputs, Tokens) and len(rows := np.flatnonzero(inputs.truncated)):
+        if isinstance(inputs, Tokens) and len(rows := inputs.truncated_rows()):
             texts = counted(
                 len(rows), "training or validation " + ("pair" if inputs.is_joint else "text")
             )

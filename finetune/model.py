@@ -11,6 +11,7 @@ import torch
 
 from topwork.finetune import int8
 from topwork.finetune.data import in_memory, sources
+from topwork.finetune.data.copies import NO_MATCH
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.data.summary import Summary
 from topwork.finetune.encoding.rows import RowPreprocessor
@@ -18,7 +19,7 @@ from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
-from topwork.finetune.pipeline import Outputs, Pipeline
+from topwork.finetune.pipeline import Outputs, Pipeline, on_truncation
 from topwork.finetune.tasks import Task
 
 ROWS_AT_ONCE, IMAGES_AT_ONCE = 16_384, 512
@@ -48,18 +49,18 @@ class Model:
 
     def predict(self, data: object) -> np.ndarray:
         """Each row's label, list of labels or value. One that cannot be read gets None or NaN."""
-        return self.task.predictions(self._warned(self.predict_table(data)))
+        return self.task.predictions(self._warned(self._table(data, probabilities=False)))
 
     def predict_proba(self, data: object) -> np.ndarray:
         """Probabilities in the order of `classes`. A row that cannot be read gets NaN."""
         if not self.classes:
             raise InputError("This model has no classes. Use predict, or predict_table.")
-        table = self._warned(self.predict_table(data, probabilities=True))
+        table = self._warned(self._table(data, probabilities=True))
         return np.column_stack([table[f"p_{name}"].to_numpy() for name in self.classes])
 
     def predict_table(self, data: object, *, probabilities: bool = False) -> pa.Table:
         """For each row: the `prediction`, its `confidence` or interval, and any `error`."""
-        return self.tabulate(self.outputs(self.examples_of(data)), probabilities=probabilities)
+        return self._table(data, probabilities=probabilities)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -76,11 +77,13 @@ class Model:
             pipeline.check(stream)
         step = IMAGES_AT_ONCE if "image" in self.roles.modalities else ROWS_AT_ONCE
         values, errors = [torch.zeros(0, self.task.width)], dict[int, str]()
+        truncated: list[int] = []
         for number, run in enumerate(stream.in_runs(step)):
             outputs = pipeline.run(pipeline.encode(pipeline.select(run)), "predicting")
             values.append(outputs.values)
             errors |= {number * step + row: why for row, why in outputs.errors.items()}
-        return Outputs(torch.cat(values), errors)
+            truncated += [number * step + row for row in outputs.truncated]
+        return Outputs(torch.cat(values), errors, truncated)
 
     def tabulate(self, outputs: Outputs, *, probabilities: bool) -> pa.Table:
         return outputs.tabulated(self.task.decode(outputs.values, probabilities=probabilities))
@@ -89,7 +92,19 @@ class Model:
         """Read a table, a path, or a plain list of this model's inputs."""
         if isinstance(data, os.PathLike) or (isinstance(data, str) and data.startswith("hf://")):
             return sources.stream(data, self.roles.inputs).whole()
-        return sources.read(in_memory.as_table(data, self.roles.inputs))
+        return sources.stream(
+            in_memory.as_table(data, self.roles.inputs), self.roles.inputs
+        ).whole()
+
+    def _table(self, data: object, *, probabilities: bool) -> pa.Table:
+        outputs = self.outputs(self.examples_of(data))
+        if outputs.truncated:
+            warnings.warn(on_truncation(len(outputs.truncated), len(outputs.values)), stacklevel=3)
+        return self.tabulate(outputs, probabilities=probabilities)
+
+    def has_seen(self, examples: Examples) -> np.ndarray:
+        """Which usable rows it was trained or chosen on."""
+        return np.asarray(self.summary.seen.matches(examples, self.roles) != NO_MATCH)
 
     def _warned(self, table: pa.Table) -> pa.Table:
         if errors := table["error"].drop_null().to_pylist():

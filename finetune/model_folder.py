@@ -12,18 +12,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from topwork.finetune import backbones, tasks
+from topwork.finetune.data import parsers
 from topwork.finetune.data.summary import Summary
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.encoding.rows import RowPreprocessor
 from topwork.finetune.errors import InputError, first_line
-from topwork.finetune.examples import Notation, Roles
+from topwork.finetune.examples import Roles
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
 from topwork.finetune.network import Encoders, Head, Network
 
 Build = Callable[[tasks.Task, Settings], Head]
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, HEAD = "model.json", "head.safetensors"
 
 
@@ -92,7 +93,7 @@ def _write(model: Model, folder: Path) -> None:
         "columns": {
             "inputs": roles.inputs,
             "labels": roles.labels,
-            "notation": asdict(roles.notation),
+            "parsers": parsers.as_settings(roles.parsers),
             "weight": roles.weight,
             "group": roles.group,
             "group_pattern": roles.group_pattern,
@@ -123,10 +124,14 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
         for name, settings in manifest["backbones"].items()
     }
     network = Network(Encoders(parts) if parts else None, head)
-    typed = {"labels": tuple(columns["labels"]), "notation": Notation(**columns["notation"])}
+    if manifest["format"] == 1:
+        settled = parsers.of_format_1(columns, task.label_kind(columns["labels"]), task.classes)
+    else:
+        settled = parsers.from_settings(columns["parsers"])
+    kept = {name: columns[name] for name in ("weight", "group", "group_pattern")}
     return Model(
         method=manifest["method"],
-        roles=Roles(**columns | typed),
+        roles=Roles(columns["inputs"], tuple(columns["labels"]), settled, **kept),
         preprocessor=RowPreprocessor.load(folder, manifest["preprocessor"]),
         network=network.requires_grad_(False).to(hardware.device),
         task=task,

@@ -16,7 +16,7 @@ from topwork.finetune.data.cells import mask_of
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.encoding.inputs import Inputs, Preprocessor, UnreadableRows
 from topwork.finetune.encoding.rows import Apart
-from topwork.finetune.errors import Diverged
+from topwork.finetune.errors import Diverged, counted
 from topwork.finetune.examples import Examples, Roles, Rows
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.network import Network
@@ -53,6 +53,8 @@ class Outputs(NamedTuple):
     values: Tensor
     """Zeros where a row could not be read."""
     errors: dict[int, str]
+    truncated: Sequence[int] = ()
+    """The rows with a text that is longer than the model reads."""
 
     def tabulated(self, columns: dict[str, pa.Array]) -> pa.Table:
         """Columns that were made from the values, emptied where there is an error, and that."""
@@ -93,9 +95,11 @@ class Pipeline:
     def run(self, encoded: Encoded, stage: str | None = None) -> Outputs:
         (table, errors), inputs = encoded
         values = torch.zeros(len(table), self.width)
-        if inputs:
-            values[encoded.selected.readable] = self._outputs(inputs, stage)
-        return Outputs(values, errors)
+        if not inputs:
+            return Outputs(values, errors)
+        rows = encoded.selected.readable
+        values[rows] = self._outputs(inputs, stage)
+        return Outputs(values, errors, rows[inputs.truncated_rows()].tolist())
 
     def _adapted(self, inputs: Inputs) -> Inputs:
         is_torch_on_cpu = self.hardware.device.type == "cpu" and self.hardware.precision != "int8"
@@ -123,3 +127,10 @@ class Pipeline:
                 self.network if twin is encoders else Network(twin, self.network.head)
             )
         return self._twin[0]
+
+
+def on_truncation(count: int, total: int, noun: str = "text") -> str:
+    return (
+        f"Truncated {counted(count, noun)} of {total:,}: the model reads only the start of a long "
+        "one. A backbone reads more if it is trained with --windows or a larger --max-tokens."
+    )

@@ -113,9 +113,9 @@ class Recipe(BaseModel):
     weight: str | None = None
     """A column that says how much each row counts, in training and in the scores."""
     decimal: Decimal | None = None
-    """The decimal mark, for a file in which 1,234 or 1.234 could be read either way."""
+    """The decimal mark, wherever 1,234 or 1.234 could be read either way. Default: by column."""
     date_order: DateOrder | None = None
-    """Whether 01/02/2024 has the day or the month first, for a file that does not show it."""
+    """Whether 01/02/2024 has the day or the month first. Default: by column."""
 
     task: Literal["classification", "multilabel", "probability", "regression"] | None = None
     """The kind of target. Default: inferred from the labels."""
@@ -139,7 +139,9 @@ class Recipe(BaseModel):
     group_pattern: Annotated[str, AfterValidator(_as_pattern)] | None = None
     """Images whose paths give the same match of this regular expression stay on one side."""
     time: str | None = None
-    """Validate and test on the rows that are newest by this column."""
+    """Validate and test on the newest rows by this column. Default: a date, if the rows drift."""
+    random_split: bool = False
+    """Hold out rows at random even where dated rows drift, which are otherwise split by time."""
     validation_share: Share | None = None
     """The share of rows held out to choose by. Default: 0.1, up to 0.2 of a small set."""
     test_share: Share | None = None

@@ -17,7 +17,7 @@ from topwork.finetune.model import Model
 from topwork.finetune.recipe import Recipe
 from topwork.service import methods
 from topwork.service.comparison import evaluation, folder, journal, timetable, tracking
-from topwork.service.comparison.results import Evaluation, Plan, Results
+from topwork.service.comparison.results import REFIT, Evaluation, Plan, Results
 from topwork.service.comparison.study import Study
 from topwork.service.report import terminal, writing
 from topwork.service.report.progress import showing_progress
@@ -45,9 +45,9 @@ class Run:
         return self.results.verdict
 
     def load(self, method: str | None = None) -> Model:
-        """The best model, or the named method's, or the one called "refit"."""
-        name, recipe = method or self.best, Recipe.from_options(self.results.recipe)
-        known = [*self.results.scored, *[folder.REFIT] * bool(self.results.refit)]
+        """The model that the run stands for, or the named method's, or the one called "refit"."""
+        name, recipe = method or self.results.model, Recipe.from_options(self.results.recipe)
+        known = [*self.results.scored, *[REFIT] * bool(self.results.refit)]
         if name not in known:
             raise InputError(f'This run has no model "{name}". It has {quoted(known, len(known))}.')
         path = self.folder / folder.MODELS / name
@@ -130,12 +130,18 @@ def evaluate(
     label: str | Sequence[str] | None = None,
     slice: str | Sequence[str] = (),
     against: StrPath | None = None,
+    include_trained: bool = False,
     quiet: bool = False,
 ) -> Evaluation:
-    """Score a model on labelled rows. `label` names their columns, if not as in training."""
+    """Score a model on the labelled rows that it never learnt from.
+
+    `label` names their columns, if not as in training.
+    """
     loaded, named = methods.loaded(model), Recipe.from_options({"label": label, "slice": slice})
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        return evaluation.evaluate(loaded, data, named.label, named.slice, _path(against), notices)
+        return evaluation.evaluate(
+            loaded, data, named, _path(against), notices, include_trained=include_trained
+        )
 
 
 def _path(given: StrPath | None) -> Path | None:
@@ -153,7 +159,9 @@ def _prepare(
         if "distil" not in names:
             raise InputError("--unlabelled is for distil alone. Add it to --methods.")
         rows = rows.with_unlabelled(unlabelled)
-    return Study(rows, recipe.model_copy(update={"methods": names}), hardware)
+    return Study(
+        rows, recipe.model_copy(update={"methods": names, "time": rows.roles.time}), hardware
+    )
 
 
 def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:

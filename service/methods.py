@@ -16,7 +16,7 @@ from topwork.finetune.model import Model
 from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
 from topwork.finetune.tasks import Task
 from topwork.finetune.trials import Choice
-from topwork.service.comparison.folder import RESULTS, best_model_of
+from topwork.service.comparison.folder import RESULTS, model_of
 from topwork.service.comparison.results import Family
 
 PENALTIES = ("l1", "l2")
@@ -147,4 +147,4 @@ def is_saved_in(folder: Path) -> bool:
 
 def model_folder_of(path: StrPath) -> Path:
     folder = Path(path).expanduser()
-    return folder if (folder / model_folder.MANIFEST).is_file() else best_model_of(folder)
+    return folder if (folder / model_folder.MANIFEST).is_file() else model_of(folder)

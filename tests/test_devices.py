@@ -97,7 +97,7 @@ def test_a_process_that_dies_ends_the_job(start, tiny_text_backbone):
     options = OPTIONS | {"methods": "probe,full", "backbone": tiny_text_backbone, "epochs": 10**6}
     job = start("topwork", "compare", "texts.csv", devices=2, out="run", **options)
     assert any(line.startswith("probe:") for line in job.stdout)
-    (follower,) = psutil.Process(job.pid).children()
+    (follower,) = (p for p in psutil.Process(job.pid).children() if "follower" in str(p.cmdline()))
     follower.kill()
     said, _ = job.communicate(timeout=60)
     assert (job.returncode, "Traceback" in said) == (1, False)

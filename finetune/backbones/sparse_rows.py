@@ -20,7 +20,7 @@ def only_rows(model: Any, ids: np.ndarray) -> Iterator[None]:
         return
     # A decoder starts from a token of its own.
     if (start := getattr(model.config, "decoder_start_token_id", None)) is not None:
-        ids = np.append(ids, start)
+        ids = np.concatenate([ids, [start]])
     used = torch.from_numpy(np.unique(ids)).long().to(whole.device)
     new_id = used.new_zeros(len(whole)).index_put_((used,), torch.arange(len(used)).to(used))
     rows = nn.Parameter(whole.detach()[used])

@@ -21,7 +21,7 @@ YES = ("yes", "y", "true", "t", "1", "1.0")
 NO = ("no", "n", "false", "f", "0", "0.0")
 ANSWERS = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
 JSON = pa.json_()
-"""The type of a streamed column whose values have no one type of Arrow's."""
+"""The type of a column whose values have no one type of Arrow's."""
 
 
 class Parsed(NamedTuple):
@@ -104,13 +104,19 @@ def mask_of(flags: pa.Array) -> np.ndarray:
 
 
 def column_of(values: Sequence[object]) -> pa.Array:
-    """Keep a column's type where it has one. A column of mixed types is text."""
+    """Keep a column's type where it has one. A column of mixed types is text, or else JSON."""
     with suppress(pa.ArrowException, OverflowError):
         column = pa.array(values, from_pandas=True)
         # Parquet cannot hold an empty record, and Arrow cannot read pandas' own types.
         if not re.search("struct<>|extension<", str(column.type)):
             return column
+    if any(map(_is_fraction, values)):  # As text, 1.234 could pass for a thousand.
+        return as_json([each if _is_fraction(each) else as_text(each) or None for each in values])
     return pa.array([as_text(value) or None for value in values], pa.large_string())
+
+
+def _is_fraction(value: object) -> bool:
+    return isinstance(value, float) and math.isfinite(value) and not value.is_integer()
 
 
 def matrix_of(labels: np.ndarray) -> np.ndarray:

@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topwork.finetune.data import dates, image_paths, images, numbers
+from topwork.finetune.data import dates, image_paths, images
 from topwork.finetune.data.cells import is_string, mapped, mask_of, tidy_column
+from topwork.finetune.data.notation import NotationParser
+from topwork.finetune.data.numbers import NumberParser
 from topwork.finetune.errors import InputError
 from topwork.finetune.examples import Examples, Kind, Roles, Rows, folded
 
@@ -17,6 +19,8 @@ class Selection(NamedTuple):
     """Under the training names: tidy text, image cells, floats, folded categories, timestamps."""
     unreadable: dict[str, Rows]
     """The cells that should hold a number or a date and do not. In `table` they are missing."""
+    in_doubt: dict[str, Rows]
+    """The cells that could be read in two ways."""
 
     @property
     def is_blank(self) -> np.ndarray:
@@ -27,17 +31,20 @@ class Selection(NamedTuple):
         """Why each row that cannot be predicted cannot be."""
         first, *others = roles.inputs.values()
         blank = "every input is empty" if others else f"the {first} is empty"
-        return dict.fromkeys(np.flatnonzero(self.is_blank).tolist(), blank) | {
-            row: f'"{name}" is not a {roles.inputs[name]}'
-            for name, rows in self.unreadable.items()
-            for row in rows.tolist()
-        }
+        faults = dict.fromkeys(np.flatnonzero(self.is_blank).tolist(), blank)
+        for name, rows in self.unreadable.items():
+            faults |= dict.fromkeys(rows.tolist(), f'"{name}" is not {expected_in(name, roles)}')
+        for name, rows in self.in_doubt.items():
+            parser = roles.parser(name, NotationParser)
+            reason = f'"{name}" is a {roles.inputs[name]} {parser.AMBIGUITY}'
+            faults |= dict.fromkeys(rows.tolist(), reason)
+        return faults
 
 
 def select(examples: Examples, roles: Roles) -> Selection:
     if examples.is_folder and set(roles.inputs.values()) != {"image"}:
         raise InputError(f"{examples.name} holds only images, but a table is needed. Give one.")
-    columns, unreadable = {}, {}
+    columns, unreadable, in_doubt = {}, {}, {}
     for name, kind in roles.inputs.items():
         found = heading_of(examples, name, kind)
         column = examples.table[found]
@@ -53,14 +60,20 @@ def select(examples: Examples, roles: Roles) -> Selection:
         elif kind == "category":
             columns[name] = mapped(_category, tidy_column(column))
         else:
-            values, faults = (dates if kind == "date" else numbers).read(
-                examples, found, roles.notation
-            )
+            (values, faults), doubts = roles.parser(name, NotationParser).read_rows(examples, found)
             as_column = dates.as_column if kind == "date" else _as_numbers
             columns[name] = as_column(values)
             if faults.any():
                 unreadable[name] = np.flatnonzero(faults)
-    return Selection(pa.table(columns), unreadable)
+            if doubts.any():
+                in_doubt[name] = np.flatnonzero(doubts)
+    return Selection(pa.table(columns), unreadable, in_doubt)
+
+
+def expected_in(name: str, roles: Roles) -> str:
+    parser = roles.parsers[name]
+    unit = isinstance(parser, NumberParser) and (parser.unit or parser.currency)
+    return f"a {roles.inputs[name]}" + (f" in {unit}" if unit else "")
 
 
 def heading_of(examples: Examples, name: str, kind: Kind) -> str:

@@ -2,16 +2,18 @@
 
 import math
 import re
+from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache, partial
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
 
-from topwork.finetune.data import numbers
 from topwork.finetune.data.cells import (
     Parsed,
     is_string,
@@ -20,9 +22,10 @@ from topwork.finetune.data.cells import (
     says_missing,
     tidy_column,
 )
+from topwork.finetune.data.notation import NotationParser
+from topwork.finetune.data.numbers import NumberParser
 from topwork.finetune.errors import InputError
-from topwork.finetune.examples import Examples, Notation
-from topwork.finetune.recipe import DateOrder
+from topwork.finetune.examples import Examples
 
 YEAR = r"(?:1[6-9]|2[01])\d\d"
 YEAR_LAST = (
@@ -43,45 +46,62 @@ SPREADSHEET_EPOCH = 25_569
 EPOCH = datetime(1970, 1, 1)
 
 
-def read(examples: Examples, name: str, notation: Notation) -> Parsed:
-    column = examples.table[name]
-    if (row := _contradiction(column)) is not None:
-        raise InputError(
-            f"{examples.cite(name, row)}, and the other dates there do not settle which is the "
-            "day, the month and the year. Write them as 2024-12-31, or --ignore the column."
-        )
-    order = order_shown(column)
-    if order is None and len(rows := _ambiguous(column)):
-        order = examples.shown(_order_of, name)
-        order = order or order_of_table(examples.table) or notation.date_order
-        if order is None:
-            raise InputError(
-                f"{examples.cite(name, rows[0])}, and no date there shows whether the day or the "
-                "month is first. Write dates as 2024-12-31, or train with --date-order day-first "
-                "or --date-order month-first."
-            )
-    seconds, is_unreadable = parse(column, order)
-    if is_unreadable.any():  # A spreadsheet that loses a date's format shows its count of days.
-        days = numbers.parse(column).values
-        is_count = is_unreadable & (days >= 20_000) & (days < 80_000)
-        seconds = np.where(is_count, (days - SPREADSHEET_EPOCH) * 86_400, seconds)
-        is_unreadable &= ~is_count
-    return Parsed(seconds, is_unreadable)
+@dataclass(frozen=True)
+class DateParser(NotationParser):
+    CONVENTION: ClassVar[str] = "day-first"
+    AMBIGUITY: ClassVar[str] = (
+        "which could have the day or the month first. Write dates as 2024-12-31, or train with "
+        "--date-order day-first or --date-order month-first"
+    )
 
+    @classmethod
+    def fit(cls, examples: Examples, name: str, stated: str | None, of_table: str | None) -> Self:
+        """`of_table` is the notation that the table's columns agree on."""
+        column, parser = examples.table[name], cls()
+        if stated:
+            return cls(stated, is_stated=True)
+        is_ambiguous = parser.ambiguous(column)
+        if all(parser.votes(column).values()) and is_ambiguous.any():
+            raise _unsettled(examples, name, int(is_ambiguous.argmax()))
+        is_dotted = parser.conventional(examples, name).any()
+        return cls(parser.shown(column) or of_table or ("day-first" if is_dotted else None))
 
-def _order_of(examples: Examples, name: str) -> DateOrder | None:
-    return order_shown(examples.table[name])
+    def parse(self, column: pa.ChunkedArray) -> Parsed:
+        if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+            moments = column.to_numpy().astype("datetime64[us]")
+            seconds = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+            return Parsed(seconds, np.zeros(len(column), bool))
+        cells = tidy_column(column)
+        to_seconds = partial(_seconds, day_first=self.notation == "day-first")
+        seconds = mapped(to_seconds, cells, pa.float64()).to_numpy()
+        return Parsed(seconds, np.isnan(seconds) & ~says_missing(cells))
 
+    def read_rows(self, examples: Examples, name: str) -> tuple[Parsed, np.ndarray]:
+        column = examples.table[name]
+        if (row := _with_its_year_first(column)) is not None:
+            raise _unsettled(examples, name, row)
+        (seconds, is_unreadable), is_in_doubt = super().read_rows(examples, name)
+        if is_unreadable.any():  # A spreadsheet that loses a date's format shows its count of days.
+            days = NumberParser().parse(column).values
+            is_count = is_unreadable & (days >= 20_000) & (days < 80_000)
+            seconds = np.where(is_count, (days - SPREADSHEET_EPOCH) * 86_400, seconds)
+            is_unreadable &= ~is_count
+        return Parsed(seconds, is_unreadable), is_in_doubt
 
-def parse(column: pa.ChunkedArray, order: DateOrder | None = None) -> Parsed:
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        moments = column.to_numpy().astype("datetime64[us]")
-        seconds = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s")
-        return Parsed(seconds, np.zeros(len(column), bool))
-    cells = tidy_column(column)
-    to_seconds = partial(_seconds, day_first=order == "day-first")
-    seconds = mapped(to_seconds, cells, pa.float64()).to_numpy()
-    return Parsed(seconds, np.isnan(seconds) & ~says_missing(cells))
+    def ambiguous(self, column: pa.ChunkedArray) -> np.ndarray:
+        first, second, _ = _leading_numbers(column)
+        return np.asarray((first != second) & (np.maximum(first, second) <= 12))
+
+    def votes(self, column: pa.ChunkedArray) -> Counter[str]:
+        first, second, _ = _leading_numbers(column)
+        pairs = np.unique(first.astype(int) * 100 + second)
+        first, second = np.divmod(pairs, 100)
+        days_first, months_first = (first > 12) & (second <= 12), (second > 12) & (first <= 12)
+        return Counter({"day-first": days_first.sum(), "month-first": months_first.sum()})
+
+    def conventional(self, examples: Examples, name: str) -> np.ndarray:
+        """Few put dots in a date with the month first."""
+        return _leading_numbers(examples.table[name])[2]
 
 
 def as_column(seconds: np.ndarray) -> pa.Array:
@@ -89,35 +109,21 @@ def as_column(seconds: np.ndarray) -> pa.Array:
     return pa.array(microseconds, pa.timestamp("us"), mask=np.isnan(seconds))
 
 
-def order_shown(column: pa.ChunkedArray) -> DateOrder | None:
-    """By a number over 12, or else by dots, which nobody puts in a date with the month first."""
-    first, second, is_dotted = _leading_numbers(column)
-    days_first, months_first = (first > 12).sum(), (second > 12).sum()
-    if days_first == months_first:
-        return "day-first" if is_dotted.any() else None
-    return "day-first" if days_first > months_first else "month-first"
+def _unsettled(examples: Examples, name: str, row: int) -> InputError:
+    return InputError(
+        f"{examples.cite(name, row)}, and the other dates there do not settle which is the "
+        "day, the month and the year. Write them as 2024-12-31, or --ignore the column."
+    )
 
 
-def order_of_table(table: pa.Table) -> DateOrder | None:
-    shown = {order_shown(column) for column in table[:5_000].columns} - {None}
-    return shown.pop() if len(shown) == 1 else None
-
-
-def _contradiction(column: pa.ChunkedArray) -> int | None:
-    """A doubtful row, where dates come in both orders or a two-digit year seems to be first."""
-    first, second, _ = _leading_numbers(column)
-    if (first > 12).any() and (second > 12).any() and len(rows := _ambiguous(column)):
-        return int(rows[0])
+def _with_its_year_first(column: pa.ChunkedArray) -> int | None:
+    """A row of a column in which a two-digit year seems to come first."""
+    first, _, _ = _leading_numbers(column)
     dated = np.flatnonzero(first)
     if len(dated) < 20 or first[dated].min() <= 12 or np.ptp(first[dated]) > 6:
         return None
     ends = {re.findall(r"\d+", cell)[2] for cell in column.take(dated[:5_000]).to_pylist()}
     return int(dated[0]) if len(ends) > 10 and max(map(len, ends)) == 2 else None
-
-
-def _ambiguous(column: pa.ChunkedArray) -> np.ndarray:
-    first, second, _ = _leading_numbers(column)
-    return np.flatnonzero((first != second) & (np.maximum(first, second) <= 12))
 
 
 def _leading_numbers(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -153,8 +153,7 @@ class Grid:
             return False
         sums = last = np.zeros(len(self._last.cells))
         for body in self._bodies():
-            marks = ((c, numbers.decimal_shown(c) or "point") for c in body.table.columns)
-            values = np.array([numbers.parse(*each).values for each in marks])
+            values = np.array([numbers.parse(column).values for column in body.table.columns])
             sums, last = sums + np.nansum(values, axis=1), values[:, -1]
         return bool((np.isclose(last, sums - last, 1e-3, 0) & (last != 0)).any())
 

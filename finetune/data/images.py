@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import os
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import joblib
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from topwork.finetune import fence
 from topwork.finetune.errors import InputError, first_line
@@ -33,12 +34,26 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 """Pillow knows more, but hands some of them to outside programs."""
 MOST_FILE_BYTES = 2**29
 THUMBNAIL_SIDE = 128
+TRANSPOSITIONS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""For each EXIF orientation."""
 CORES = joblib.cpu_count()
 DECODING_ERRORS = (
     OSError,
     ValueError,
     SyntaxError,
     EOFError,
+    TypeError,  # These four come of metadata that is damaged or mistyped.
+    LookupError,
+    ArithmeticError,
+    struct.error,
     RuntimeError,  # An encrypted member of a zip.
     zipfile.BadZipFile,
     zlib.error,
@@ -159,7 +174,7 @@ def thumbnail(file: bytes) -> str:
 
 def _as_seen(image: Image.Image) -> Image.Image:
     """What a viewer would show on a white page."""
-    ImageOps.exif_transpose(image := image.copy(), in_place=True)
+    image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":
         levels = np.asarray(image, np.float32)
         white = 65535 if image.mode != "F" else 1 if levels.max() <= 1 else 255
@@ -168,6 +183,14 @@ def _as_seen(image: Image.Image) -> Image.Image:
         page = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(page, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not ImageOps.exif_transpose: it writes all the tags again, and fails on a mistyped one."""
+    image.load()  # A TIFF turns itself as it loads.
+    with suppress(*DECODING_ERRORS):
+        return image.transpose(TRANSPOSITIONS[image.getexif()[ExifTags.Base.Orientation]])
+    return image
 
 
 def _archives_of(cells: pa.ChunkedArray) -> dict[bytes, zipfile.ZipFile]:

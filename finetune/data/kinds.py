@@ -15,9 +15,9 @@ MOST_UNREADABLE = 0.1
 """The share of a column of numbers or dates that may be something else."""
 FEW_VALUES = 50
 FEWEST_WORDS_OF_A_SENTENCE = 6
-NAME_OF_A_KEY = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(index|idx|unnamed: 0)$)|[a-z]I[dD]$"
-)
+NAME_OF_A_KEY = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(index|idx)$)|[a-z]I[dD]$")
+NAME_OF_AN_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|level_0|__index_level_\d+__|\.\.\.1|_c0")
+"""What pandas, R and Spark call a column that was saved with no heading."""
 CODE = re.compile(r"(?=.*[\d@])[!-~]+")
 MEASURE = re.compile(r"[<>~]?\s?-?(?!0\d)[\d.,]+\s?\+?([^\d\s]{1,4}[23]?)?")
 LEADING_ZERO = re.compile(r"0\d+")
@@ -63,10 +63,21 @@ def examine(name: str, sample: pa.ChunkedArray, rows: int) -> Finding:
     if words < 2 and len(distinct) <= len(cells) / 2:
         return Finding("category", words=words)
     if _most(distinct, MEASURE.fullmatch):
-        return Finding("text", "numbers mixed with units or signs")
+        return Finding("text", "numbers in several units, or with signs")
     if _most(distinct, CODE.fullmatch):
         return Finding("text", "an identifier")
     return Finding("text", words=words)
+
+
+def is_row_index(name: str, table: pa.Table) -> bool:
+    """Whole numbers with no heading of their own. In a file sorted by label, they give it away."""
+    is_unnamed = (
+        name == table.column_names[0] == "column 1" and "column 2" not in table.schema.names
+    )
+    if not (is_unnamed or NAME_OF_AN_INDEX.fullmatch(name)):
+        return False
+    values, is_unreadable = numbers.parse(table[name])
+    return not (is_unreadable.any() or (values % 1 > 0).any())
 
 
 def are_codes(cells: Collection[str]) -> bool:
@@ -76,7 +87,9 @@ def are_codes(cells: Collection[str]) -> bool:
 
 
 def _plain_kind(sample: pa.ChunkedArray, distinct: set[str]) -> Kind | None:
-    if _fits(dates.parse(sample), 0.02):  # Few numbers of eight digits are dates by chance.
+    if _fits(
+        dates.DateParser().parse(sample), 0.02
+    ):  # Few numbers of eight digits are dates by chance.
         return "date"
     if are_codes(distinct) and max(map(len, distinct)) > 2:
         return None

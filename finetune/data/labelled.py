@@ -1,8 +1,6 @@
 """From the user's sources to labelled rows, their split, and the task that they pose."""
 
 import hashlib
-import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,10 +8,22 @@ from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from topwork.finetune import tasks
-from topwork.finetune.data import columns, dates, image_paths, leaks, numbers, roles, sources
+from topwork.finetune.data import (
+    columns,
+    copies,
+    drift,
+    image_paths,
+    leaks,
+    numbers,
+    parsers,
+    roles,
+    sources,
+    split_keys,
+)
+from topwork.finetune.data.dates import DateParser
+from topwork.finetune.data.notation import NotationParser
 from topwork.finetune.data.split import has_few_rows, linked, make_split, turns_of
 from topwork.finetune.data.usable import unlabelled_inputs, usable
 from topwork.finetune.errors import InputError, counted
@@ -23,9 +33,9 @@ from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 
 ROWS_CHECKED_FOR_LEAKS = 5_000
-MOST_COPIES = 10
-BONDS = {"key": "input", "group": "group", "path_group": "path group"}
-"""The facts that keep rows on one side of the split, and what messages call them."""
+BONDS = ("key", "group", "path_group")
+"""The facts that keep rows on one side of the split."""
+MAX_TARGET_VALUES = 2**22
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,8 @@ class Labelled:
     """If so, methods are cross-validated, and in the end trained on the validation rows too."""
     unlabelled: pa.Table | None = None
     """The inputs of more rows, for distil."""
+    trained_on: int = 0
+    """The given test rows that were left out, being copies of training or validation rows."""
 
     @property
     def left_out(self) -> int:
@@ -57,14 +69,29 @@ class Labelled:
 
     @cached_property
     def giveaways(self) -> list[str]:
-        """The side columns that alone predict the label suspiciously well."""
-        names = self.roles.modalities.get("table", [])
-        if not names or len(self.roles.inputs) == 1:
+        """The columns that alone predict the label suspiciously well. This chooses nothing."""
+        kinds = self.roles.inputs
+        if len(kinds) == 1:
             return []
-        train = self.split.train
-        sample = self.examples.take(train[:: len(train) // ROWS_CHECKED_FOR_LEAKS + 1])
-        targets = self.task.as_vectors(self.task.encode(sample.fact("label"))).numpy()
-        return [name for name in names if leaks.gives_away(sample.table[name], targets)]
+        table, targets = self.sample(np.concatenate(self.split), ROWS_CHECKED_FOR_LEAKS)
+        names = (name for name in kinds if kinds[name] != "image" and name != self.roles.time)
+        return [name for name in names if leaks.gives_away(table[name], kinds[name], targets)]
+
+    @cached_property
+    def is_tested_on_seen_rows(self) -> bool:
+        """As when the training file itself is given for the test."""
+        if "test" not in self.examples.parts:
+            return False
+        seen = copies.SeenRows.of(self.examples.take(np.concatenate(self.split[:2])), self.roles)
+        matches = seen.matches(self.examples.take(self.split.test), self.roles)
+        return bool((matches != copies.NO_MATCH).all())
+
+    def sample(self, rows: Rows, count: int) -> tuple[pa.Table, np.ndarray]:
+        """Shuffled inputs, and their targets as vectors."""
+        count = min(count, MAX_TARGET_VALUES // self.task.width)
+        sample = self.examples.take(np.random.default_rng(0).permutation(rows)[:count])
+        sample = sample.take(np.flatnonzero(self.task.knows(sample.fact("label"))))
+        return sample.table, self.task.as_vectors(self.task.encode(sample.fact("label"))).numpy()
 
     def as_given(self, part: Rows) -> Examples:
         """The rows of one part of the split, with all the columns that their source had."""
@@ -82,6 +109,7 @@ class Labelled:
 
     def resplit(self, recipe: Recipe) -> Labelled:
         other = _cut(self.examples, self.roles, type(self.task), self.sources, recipe)
+        other = replace(other, trained_on=self.trained_on)
         return other.with_unlabelled(self.unlabelled) if self.unlabelled else other
 
     def with_unlabelled(self, data: object) -> Labelled:
@@ -98,6 +126,7 @@ def prepare(
         raise InputError(f"{main.name} has no rows. Add labelled rows below the header.")
     assigned = roles.assign(main, recipe)
     kind = tasks.infer(main.take(np.flatnonzero(~main.is_held_out)), assigned, recipe)
+    assigned = _with_parsers(main, assigned, kind, recipe)
     everything = [main]
     for part, source in ("validation", validation), ("test", test):
         if source is None:
@@ -110,15 +139,20 @@ def prepare(
         _check_pattern(main, assigned, recipe.group_pattern)
     timed = (source.with_facts(time=_times(source, assigned)) for source in everything)
     kept = [usable(source, assigned, kind) for source in timed]
+    keys = split_keys.of(main, assigned)
+    kept[0] = kept[0].with_facts(
+        split_key=kept[0].fact("hash") if keys is None else keys[kept[0].fact("row")]
+    )
     examples = Examples.joined(
         [rows.with_facts(origin=np.full(len(rows), number)) for number, rows in enumerate(kept)]
     )
     if examples.is_held_out.all():
         raise InputError(f"No training row of {main.name} can be used. Check the notes above.")
-    keyed = examples.with_facts(key=pa.array(_copy_keys(examples, assigned), pa.large_string()))
-    labelled = _cut(keyed, assigned, kind, everything, recipe)
-    _report_overlap(keyed, labelled.split)
-    labelled.task.review(keyed.fact("label"), labelled.split)
+    examples, trained_on = _without_repeats(_keyed(examples, assigned), assigned)
+    labelled = _cut(examples, assigned, kind, everything, recipe)
+    labelled = _by_time_if_drifting(replace(labelled, trained_on=trained_on), recipe)
+    _report_shared_groups(examples, labelled.split)
+    labelled.task.review(examples.fact("label"), labelled.split)
     if labelled.giveaways:
         notice(" ".join(leaks.warning(labelled.giveaways)))
     return labelled
@@ -130,10 +164,48 @@ def _cut(
     # Held-out files play no part in the cut, so that changing them changes no choice.
     groups = linked([np.where(examples.is_held_out, "", examples.fact(name)) for name in BONDS])
     labels, times = examples.fact("label"), examples.fact("time") if assigned.time else None
-    split = make_split(kind.strata(labels), groups, examples.parts, recipe, times)
+    hashes = examples.facts["split_key"].fill_null(0).to_numpy()
+    split = make_split(kind.strata(labels), groups, examples.parts, hashes, recipe, times)
     task = kind.from_labels(labels[split.train], assigned.labels, recipe)
     is_few = has_few_rows(split, examples.parts, task.width, recipe)
     return Labelled(examples.with_facts(bond=groups), assigned, split, task, given, is_few)
+
+
+def _with_parsers(main: Examples, assigned: Roles, kind: type[Task], recipe: Recipe) -> Roles:
+    kinds: dict[str, str] = {assigned.weight: "number"} if assigned.weight else {}
+    if assigned.time:
+        column = main.table[assigned.time]
+        faults = {"date": DateParser().parse(column), "number": numbers.parse(column)}
+        kinds[assigned.time] = min(faults, key=lambda each: faults[each].is_unreadable.sum())
+    kinds |= {name: k for name, k in assigned.inputs.items() if k in ("number", "date")}
+    kinds |= dict.fromkeys(assigned.labels, kind.label_kind(assigned.labels))
+    return replace(assigned, parsers=parsers.fit(main, kinds, recipe))
+
+
+def _by_time_if_drifting(data: Labelled, recipe: Recipe) -> Labelled:
+    dated = [name for name, kind in data.roles.inputs.items() if kind == "date"]
+    if not dated or recipe.time or recipe.random_split or "test" in data.examples.parts:
+        return data
+    table, targets = data.sample(data.split.train, drift.ROWS_SAMPLED)
+    if not (name := drift.drifting_column(table, data.roles, targets)):
+        notice(
+            f'"{dated[0]}" holds dates. No drift was found, so rows are held out at random. '
+            "To test on the newest rows, name the column with --time."
+        )
+        return data
+    times = DateParser().parse(data.examples.table[name]).values
+    timed = replace(
+        data, examples=data.examples.with_facts(time=times), roles=replace(data.roles, time=name)
+    )
+    found = f'The labels drift with "{name}", so a random split would flatter the scores.'
+    try:
+        timed = timed.resplit(recipe.model_copy(update={"time": name}))
+    except InputError as error:
+        raise InputError(
+            f"{found} But the rows cannot be split by time: {error} Or add --random-split."
+        ) from None
+    notice(f"{found} The newest rows are held out instead. To refuse that, add --random-split.")
+    return timed
 
 
 def _check_pattern(source: Examples, assigned: Roles, pattern: str) -> None:
@@ -147,8 +219,7 @@ def _times(source: Examples, assigned: Roles) -> np.ndarray:
     """Dates, or numbers such as years. Held-out files may do without them."""
     if not (name := assigned.time and source.find(assigned.time)):
         return np.full(len(source), np.nan)
-    readings = [reader.read(source, name, assigned.notation) for reader in (dates, numbers)]
-    times, is_unreadable = min(readings, key=lambda reading: reading.is_unreadable.sum())
+    times, is_unreadable = assigned.parser(str(assigned.time), NotationParser).read(source, name)
     if is_unreadable.any():
         raise InputError(
             f"{source.cite(name, is_unreadable.argmax())}, which is neither a date nor a number. "
@@ -162,42 +233,53 @@ def _times(source: Examples, assigned: Roles) -> np.ndarray:
     return times
 
 
-def _copy_keys(examples: Examples, assigned: Roles) -> np.ndarray:
-    """A key that copies share. A text or an image that recurs is a copy whatever its side columns
-    say, unless it is as common as "No comment".
-    """
+def _keyed(examples: Examples, assigned: Roles) -> Examples:
+    """In a table with few possible rows, equal ones are no copies: new data will have them too."""
     is_own = ~examples.is_held_out
-    if _recurs_by_chance(examples.table.filter(is_own), assigned):
-        return np.full(len(examples), "", object)
-    contents, sides = examples.fact("content"), examples.fact("side")
-    counts = Counter(contents[is_own])
-    most = max(MOST_COPIES, counts.total() / 50)
-    is_stock = np.array([not content or counts[content] > most for content in contents])
-    keys = np.where(is_stock, contents + sides, contents)
-    if copies := is_own.sum() - len(set(keys[is_own])):
+    chance = copies.chance_of_a_twin(examples.take(np.flatnonzero(is_own)), assigned)
+    examples = copies.with_keys(examples, is_own)
+    examples = copies.clustered(examples, with_copies=chance <= copies.MAX_CHANCE)
+    if chance:
+        return examples.with_facts(key=pa.repeat("", len(examples)))
+    if count := is_own.sum() - len(set(examples.fact("key")[is_own])):
         notice(
-            f"Found {counted(copies, 'duplicate')} of other rows' inputs. "
+            f"Found {counted(count, 'duplicate')} of other rows' inputs. "
             "Copies stay on one side of the split."
         )
-    return keys
+    return examples
 
 
-def _recurs_by_chance(table: pa.Table, assigned: Roles) -> bool:
-    """In a table with few possible rows, equal ones are no copies: new data will have them too."""
-    if set(assigned.modalities) != {"table"}:
-        return False
-    values = (pc.count_distinct(column, "all").as_py() for column in table.columns)
-    return bool(math.prod(values) < 10 * len(table))
+def _without_repeats(examples: Examples, assigned: Roles) -> tuple[Examples, int]:
+    """Leave out the given held-out rows that a model will have seen. Count those of the test."""
+    dropped = {"validation": 0, "test": 0}
+    for part in (part for part in dropped if part in examples.parts):
+        rows = np.flatnonzero(examples.parts == part)
+        held = replace(examples.take(rows), name=examples.facts["source"][rows[0]].as_py())
+        earlier = examples.take(np.flatnonzero(~np.isin(examples.parts, [part, "test"])))
+        matches = copies.SeenRows.of(earlier, assigned).matches(held, assigned)
+        if not (repeats := rows[matches != copies.NO_MATCH]).size:
+            continue
+        pairs = copies.named_pairs(held, matches, earlier.place)
+        if len(repeats) == len(rows):  # That is no accident, and would leave nothing to score.
+            notice(f"Every {part} row repeats a training row ({pairs}).")
+            continue
+        notice(
+            f"Left out {len(repeats):,} of {counted(len(rows), f'{part} row')}, which repeat "
+            f"rows that the models learn from ({pairs})."
+        )
+        examples = examples.take(np.delete(np.arange(len(examples)), repeats))
+        dropped[part] = len(repeats)
+    return examples, dropped["test"]
 
 
-def _report_overlap(examples: Examples, split: Split) -> None:
-    for name, kind in BONDS.items():
+def _report_shared_groups(examples: Examples, split: Split) -> None:
+    for name in "group", "path_group":
         column = examples.fact(name)
         for (earlier, its_rows), (later, rows) in combinations(split._asdict().items(), 2):
             seen = set(column[its_rows]) - {""}
             if shared := [row for row in rows if column[row] in seen]:
                 notice(
-                    f"The given split overlaps: {earlier} rows have the same {kind} as "
-                    f"{counted(len(shared), f'{later} row')} ({examples.where(shared)}), "
-                    "which can flatter the scores."
+                    f"The given split overlaps: {earlier} rows have the same "
+                    f"{name.replace('_', ' ')} as {counted(len(shared), f'{later} row')} "
+                    f"({examples.where(shared)}), which can flatter the scores."
                 )

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topwork.finetune.data import dates, image_paths, kinds, leaks, numbers
+from topwork.finetune.data import image_paths, kinds, leaks
 from topwork.finetune.data.cells import tidy_column
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples, Kind, Notation, Roles
+from topwork.finetune.examples import Examples, Kind, Roles
 from topwork.finetune.recipe import Recipe
 
 DEFAULT_LABEL = "label"
@@ -32,6 +32,8 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
     for option, name in ("weight", weight), ("group", group), ("time", time):
         if name in labels:
             raise InputError(f'"{name}" cannot be both a label and the --{option}.')
+    if time and recipe.random_split:
+        raise InputError("--time and --random-split ask for different splits. Leave one out.")
     if examples.is_folder:
         unused["path"] = "file names are not learnt from"
 
@@ -51,18 +53,8 @@ def assign(examples: Examples, recipe: Recipe) -> Roles:
         raise InputError(
             f"A model reads one column of images, not {quoted(pictures)}. --ignore one."
         )
-    if not time and (dated := [name for name, kind in inputs.items() if kind == "date"]):
-        notice(
-            f'"{dated[0]}" holds dates, but rows are held out at random. If the model is for '
-            "newer rows, name the column with --time to test it on the newest."
-        )
-    notation = Notation(
-        examples.separator,
-        recipe.decimal or (numbers.decimal_of_table(sample) if examples.separator == ";" else None),
-        recipe.date_order or dates.order_of_table(sample),
-    )
     unused = {name: why for name, why in unused.items() if name not in {*taken, time}}
-    return Roles(inputs, labels, notation, weight, group, recipe.group_pattern, time, unused)
+    return Roles(inputs, labels, {}, weight, group, recipe.group_pattern, time, unused)
 
 
 def for_a_backbone(examples: Examples, named: Sequence[str]) -> Roles:
@@ -110,6 +102,8 @@ def _stated_kinds(examples: Examples, recipe: Recipe) -> dict[str, Kind]:
 
 
 def _examine(name: str, examples: Examples, sample: pa.Table) -> kinds.Finding:
+    if kinds.is_row_index(name, sample):
+        return kinds.Finding("number", "a row index")
     finding = kinds.examine(name, sample[name], len(examples))
     if finding.kind is None:  # The sample may have missed a column's few cells.
         column = examples.table[name].filter(~examples.is_held_out)

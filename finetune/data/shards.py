@@ -7,9 +7,10 @@ from itertools import product
 
 import pyarrow as pa
 
-from topwork.finetune.data import dates, numbers
 from topwork.finetune.data.cells import as_json, tidy_column, values_of
+from topwork.finetune.data.dates import DateParser
 from topwork.finetune.data.image_folders import PART_NAMES
+from topwork.finetune.data.numbers import NumberParser
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError, listed, quoted
 from topwork.finetune.examples import Examples, folded
@@ -76,8 +77,8 @@ def _only(shard: Examples, headings: Collection[str]) -> Examples:
 
 
 def _check_notation(name: str, shards: Collection[Examples]) -> None:
-    for notation in numbers.decimal_of_table, dates.order_of_table:
-        if len(shown := {notation(shard.table) for shard in shards} - {None}) > 1:
+    for parser in NumberParser(), DateParser():
+        if len(shown := {parser.shown_in_table(shard.table) for shard in shards} - {None}) > 1:
             raise InputError(
                 f"The files in {name} write numbers or dates in different ways "
                 f"({listed(sorted(map(str, shown)))}). Save them alike."

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from glob import glob
 from pathlib import Path, PurePath
 
@@ -25,7 +26,7 @@ from topwork.finetune.data import (
     shards,
     workbooks,
 )
-from topwork.finetune.data.cells import is_string, mask_of, tidy
+from topwork.finetune.data.cells import JSON, is_string, mask_of, tidy
 from topwork.finetune.data.files import MOST_CELL_CHARACTERS, File, check_width
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import (
@@ -38,7 +39,7 @@ from topwork.finetune.errors import (
     suggestion,
 )
 from topwork.finetune.events import notice
-from topwork.finetune.examples import Examples
+from topwork.finetune.examples import Examples, folded
 
 PLAIN_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
@@ -72,10 +73,11 @@ def stream(data: object, expected: Collection[str] = ()) -> Stream:
 
 
 def _open(data: object, expected: Collection[str], *, is_streamed: bool) -> Stream:
+    checked = partial(_checked, expected=expected, is_streamed=is_streamed)
     if isinstance(data, str) and data.startswith("hf://"):
-        return Stream.of(_checked(data_sets.read_from_hub(data)))
+        return Stream.of(checked(data_sets.read_from_hub(data)))
     if not isinstance(data, str | os.PathLike | Paths):
-        return Stream.of(_checked(in_memory.read(data)))
+        return Stream.of(checked(in_memory.read(data)))
     path = Path(data[0] if isinstance(data, Paths) else data).expanduser()
     file = File(path, str(path), expected, is_streamed=is_streamed)
     with _explaining_faults(file.name):
@@ -150,7 +152,8 @@ def _read_file(file: File) -> Stream:
             f"{file.name} is not a kind of file that can be read. Give a folder, an archive, or a "
             f"file that ends in {listed(TABLE_READERS, len(TABLE_READERS))}."
         )
-    return _from(file, TABLE_READERS[ending](file).map(_checked))
+    checked = partial(_checked, expected=file.expected, is_streamed=file.is_streamed)
+    return _from(file, TABLE_READERS[ending](file).map(checked))
 
 
 def _from(file: File, rows: Stream) -> Stream:
@@ -159,7 +162,8 @@ def _from(file: File, rows: Stream) -> Stream:
 
 def _read_folder(folder: File) -> Stream:
     if data_sets.is_saved_in(folder.path):
-        return Stream.of(_checked(data_sets.read_saved(folder.path, folder.name, folder.sheet)))
+        saved = data_sets.read_saved(folder.path, folder.name, folder.sheet)
+        return Stream.of(_checked(saved, folder.expected, folder.is_streamed))
     files, folders = image_folders.walk(folder.path)
     return _read_files(folder, folder.name, files, folders, _tables_among(files, folder))
 
@@ -220,7 +224,7 @@ def _tables_among(paths: Collection[str], source: File) -> list[str]:
     return sorted(tables, key=shards.in_order) if gives_labels or not albums else []
 
 
-def _checked(examples: Examples) -> Examples:
+def _checked(examples: Examples, expected: Collection[str], is_streamed: bool) -> Examples:
     """With tidy headings and plain types, and within the limits."""
     check_width(examples.name, examples.table.num_columns)
     headings = enumerate(examples.table.column_names, start=1)
@@ -229,19 +233,36 @@ def _checked(examples: Examples) -> Examples:
         raise InputError(
             f"{examples.name} has several columns called {quoted(repeated)}. Rename all but one."
         )
-    table = pa.table(list(map(_plain, examples.table.columns)), names)
-    for name, column in zip(names, table.columns, strict=True):
-        if is_string(column) and column.nbytes > MOST_CELL_CHARACTERS:
-            is_long = pc.greater(pc.utf8_length(column), MOST_CELL_CHARACTERS).fill_null(False)
-            if len(rows := np.flatnonzero(mask_of(is_long))):
-                raise InputError(
-                    f'"{name}" in {examples.name} ({examples.where(rows)}) is over the limit of '
-                    f"{MOST_CELL_CHARACTERS:,} characters to a cell. Shorten it."
-                )
-    return replace(examples, table=table)
+    columns = [column.cast(_plain(column.type)) for column in examples.table.columns]
+    examples, needed = replace(examples, table=pa.table(columns, names)), set(map(folded, expected))
+    too_long = f"over the limit of {MOST_CELL_CHARACTERS:,} characters to a cell"
+    for name, column in zip(names, columns, strict=True):
+        if not len(rows := _overlong(column)):
+            continue
+        if not is_streamed:
+            raise InputError(
+                f'"{name}" in {examples.name} ({examples.where(rows)}) is {too_long}. Shorten it.'
+            )
+        if folded(name) in needed:
+            faults = dict.fromkeys(rows.tolist(), f'"{name}" is {too_long}') | examples.faults
+            reasons = pa.array(map(faults.get, range(len(examples))), pa.string())
+            examples = examples.with_facts(fault=reasons)
+    return examples
 
 
-def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _overlong(column: pa.ChunkedArray) -> np.ndarray:
+    if column.nbytes <= MOST_CELL_CHARACTERS or not (is_string(column) or column.type == JSON):
+        return np.zeros(0, int)
+    lengths = pc.utf8_length(column.cast(pa.large_string()))
+    return np.flatnonzero(mask_of(pc.greater(lengths, MOST_CELL_CHARACTERS).fill_null(False)))
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
     """Polars hands over Arrow's view types, which cannot be indexed."""
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    return column.cast(PLAIN_TYPES.get(kind, kind))
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if pa.types.is_struct(kind):
+        return pa.struct(field.with_type(_plain(field.type)) for field in kind)
+    if hasattr(kind, "value_field") and (inner := _plain(kind.value_type)) != kind.value_type:
+        return pa.large_list(inner)
+    return PLAIN_TYPES.get(kind, kind)

@@ -38,10 +38,14 @@ def make_split(
     strata: np.ndarray,
     groups: np.ndarray,
     parts: np.ndarray,
+    hashes: np.ndarray,
     recipe: Recipe,
     times: np.ndarray | None = None,
 ) -> Split:
-    """Keep the `parts` that the user gave, and cut any that is missing from the other rows."""
+    """Keep the `parts` that the user gave, and cut any that is missing from the other rows.
+
+    The rows' `hashes` take the place of a shuffle, so that adding rows moves few of the old ones.
+    """
     given = {part: np.flatnonzero(parts == part) for part in ("validation", "test")}
     pool = np.flatnonzero((parts != "validation") & (parts != "test"))
     shares = {"test": recipe.test_share, "validation": recipe.validation_share}
@@ -52,10 +56,11 @@ def make_split(
     }
     if sum(wanted.values()) >= len(pool):
         raise InputError("The validation and test shares leave no rows to train on. Lower them.")
-    rng = np.random.default_rng(recipe.seed)
+    draws = np.zeros(len(groups), np.uint64)
+    draws[pool] = _draws(groups[pool], hashes[pool], recipe.seed)
     for part, size in wanted.items():
         if times is None:
-            held = _hold_out(strata[pool], groups[pool], max(size, 1), rng)
+            held = _hold_out(strata[pool], groups[pool], draws[pool], max(size, 1))
         else:
             held = _newest(times[pool], groups[pool], size, part)
         if not held.any():
@@ -111,12 +116,31 @@ def _newest(times: np.ndarray, groups: Rows, size: float, part: str) -> Rows:
     return np.asarray(latest[groups] > moments[np.abs(newer - size).argmin()])
 
 
-def _hold_out(strata: np.ndarray, groups: Rows, size: float, rng: np.random.Generator) -> Rows:
+def _draws(groups: Rows, hashes: np.ndarray, seed: int) -> np.ndarray:
+    """For each row, a random number that depends only on the seed and on its group's rows."""
+    group_of = np.unique_inverse(groups).inverse_indices
+    lowest = np.full(group_of.max() + 1, np.iinfo(np.uint64).max)
+    np.minimum.at(lowest, group_of, hashes.astype(np.uint64))
+    # Equal rows that are no copies are numbered, so that each has a draw of its own.
+    order = np.argsort(lowest, kind="stable")
+    repeats = np.empty_like(lowest)
+    repeats[order] = np.arange(len(order)) - np.searchsorted(lowest[order], lowest[order])
+    return _mixed(_mixed(lowest + repeats) + np.uint64(seed))[group_of]
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+        values = (values ^ (values >> shift)) * np.uint64(factor)
+    return values
+
+
+def _hold_out(strata: np.ndarray, groups: Rows, draws: np.ndarray, size: float) -> Rows:
     """A mask of about `size` rows: whole groups, from each stratum in proportion."""
     _, first, group_of, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
-    shuffled = rng.permutation(len(sizes))
+    shuffled = draws[first].argsort(kind="stable").argsort()
     # The last group in which each stratum occurs is never held out, so all are trained on.
     last = np.zeros(strata.max() + 1, int)
     np.maximum.at(last, strata, shuffled[group_of])

@@ -1,19 +1,19 @@
 """What a model remembers of its rows: enough to know them again, and to tell unlike ones."""
 
-import hashlib
 import json
 import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from safetensors.numpy import load_file, save_file
 
 from topwork.finetune.data import images
+from topwork.finetune.data.copies import SeenRows
 from topwork.finetune.data.kinds import UNSPACED
 from topwork.finetune.errors import cited, roughly
 from topwork.finetune.examples import Examples, Kind, Roles
@@ -63,7 +63,7 @@ class Shift(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    hashes: np.ndarray
+    seen: SeenRows
     rows: int
     counts: dict[Trait, int]
     """How many of `rows` sampled rows have each trait."""
@@ -76,11 +76,7 @@ class Summary:
             for name, column in observed.items()
             for trait in _traits(name, column)
         }
-        # Rows with no key are of a table whose rows recur by chance.
-        return cls(np.unique(hashes_of(examples)[examples.fact("key") != ""]), rows, counts)
-
-    def has_seen(self, examples: Examples) -> np.ndarray:
-        return np.isin(hashes_of(examples), self.hashes)
+        return cls(SeenRows.of(examples, roles), rows, counts)
 
     def shifts(self, examples: Examples, roles: Roles) -> list[Shift]:
         """Each column's largest change that Fisher's exact test does not put down to chance."""
@@ -103,22 +99,19 @@ class Summary:
         return sorted(largest.values(), key=found.index, reverse=True)
 
     def save(self, folder: Path) -> None:
-        save_file({"hashes": self.hashes}, folder / HASHES)
+        seen = self.seen
+        arrays = {name: getattr(seen, name) for name in ("hashes", "content_hashes", "places")}
+        save_file(arrays, folder / HASHES)
         saved = {"rows": self.rows, "counts": list(self.counts.items())}
+        saved["seen"] = {"sources": seen.sources, "chance": seen.chance}
         (folder / TRAITS).write_text(json.dumps(saved))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         saved = json.loads((folder / TRAITS).read_bytes())
         counts = {Trait(*trait): count for trait, count in saved["counts"]}
-        return cls(load_file(folder / HASHES)["hashes"], saved["rows"], counts)
-
-
-def hashes_of(examples: Examples) -> np.ndarray:
-    """Of each usable row's inputs."""
-    inputs = examples.fact("content") + "\0" + examples.fact("side")
-    digests = (hashlib.blake2b(each.encode(), digest_size=8).digest() for each in inputs)
-    return np.frombuffer(b"".join(digests), "<i8").copy()
+        arrays: dict[str, Any] = load_file(folder / HASHES)
+        return cls(SeenRows(**arrays, **saved.get("seen", {})), saved["rows"], counts)
 
 
 def _observe(examples: Examples, roles: Roles) -> tuple[int, dict[str, Observed]]:

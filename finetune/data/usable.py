@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topwork.finetune.data import columns, image_paths, images, numbers
+from topwork.finetune.data import columns, copies, image_paths, images
 from topwork.finetune.data.cells import is_string, mapped, mask_of, tidy_column
-from topwork.finetune.data.split import linked
+from topwork.finetune.data.notation import NotationParser
+from topwork.finetune.data.numbers import NumberParser
 from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.events import notice, tracked
 from topwork.finetune.examples import Examples, Roles, Rows, folded
@@ -41,8 +42,10 @@ def usable(
             else f"Fill in {quoted(names)}."
         )
         raise InputError(f"No row of {source.name} has a label. {advice}")
+    for name in selection.in_doubt:  # It raises, with the cell and the way out.
+        roles.parser(name, NotationParser).read(source, source.require(name))
     for name, rows in selection.unreadable.items():
-        _report_unreadable(source, name, roles.inputs[name], rows)
+        _report_unreadable(source, name, columns.expected_in(name, roles), rows)
 
     contents, is_broken = _contents(selection.table, roles)
     lacking = "no text" if set(roles.inputs.values()) == {"text"} else "no input"
@@ -68,6 +71,8 @@ def usable(
     examples = _grouped(examples, source, roles).with_facts(
         row=np.arange(len(source)), label=labels, weight=weights, content=contents, side=side
     )
+    inputs = examples.fact("content") + "\0" + examples.fact("side")
+    examples = examples.with_facts(hash=copies.hashed(inputs))
     return examples if kept.all() else examples.take(np.flatnonzero(kept))
 
 
@@ -92,18 +97,17 @@ def unlabelled_inputs(source: Examples, roles: Roles, held_out: Examples) -> pa.
 
 
 def _grouped(examples: Examples, source: Examples, roles: Roles) -> Examples:
-    """Rows that share a `group` or a `path_group` are one `cluster`. Later files may lack both."""
+    """With each row's `group` and `path_group`. Later files may lack both."""
     nothing = pa.chunked_array([pa.nulls(len(source))])
     group = source.find(roles.group) if roles.group else None
     groups = {"group": mapped(folded, tidy_column(source.table[group] if group else nothing))}
     paths = columns.paths_in(source, roles) if roles.group_pattern else None
     groups["path_group"] = image_paths.groups(paths or nothing, roles.group_pattern or "")
-    keys = [each.to_numpy(zero_copy_only=False) for each in groups.values()]
-    return examples.with_facts(**groups, cluster=linked(keys))
+    return examples.with_facts(**groups)
 
 
-def _report_unreadable(source: Examples, name: str, kind: str, rows: Rows) -> None:
-    fault = f"{source.cite(source.require(name), rows[0])}, which is not a {kind}."
+def _report_unreadable(source: Examples, name: str, expected: str, rows: Rows) -> None:
+    fault = f"{source.cite(source.require(name), rows[0])}, which is not {expected}."
     if len(rows) > max(2, len(source) / 4):
         raise InputError(
             f"{fault} So it is in {counted(len(rows), 'row')}. Correct them, --ignore the column, "
@@ -118,7 +122,7 @@ def _weights(source: Examples, roles: Roles, unlabelled: np.ndarray) -> np.ndarr
     if not (name := source.find(roles.weight)):
         notice(f'{source.name} has no column "{roles.weight}", so its rows all count the same.')
         return np.ones(len(source))
-    weights = numbers.read(source, name, roles.notation).values
+    weights = roles.parser(roles.weight, NumberParser).read(source, name).values
     if len(wrong := np.flatnonzero(~(weights >= 0) & ~unlabelled)):
         raise InputError(f"{source.cite(name, wrong[0])}. A weight must be a number, 0 or more.")
     return weights

@@ -3,15 +3,17 @@
 import re
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topwork.finetune.data import archives, grids, numbers
+from topwork.finetune.data import archives, grids
 from topwork.finetune.data.files import File
 from topwork.finetune.data.grids import Record
+from topwork.finetune.data.numbers import NumberParser
 from topwork.finetune.data.streams import Stream
 from topwork.finetune.errors import InputError, first_line, quoted
 from topwork.finetune.examples import folded
@@ -41,7 +43,8 @@ def read(file: File) -> Stream:
     above = (record for record in _records(sheet[: header.line - 1]) if record.filled)
     title = next((" ".join(record.cells).strip() for record in above), "")
     below = (record for record in _records(sheet) if record.line > header.line)
-    return grids.Grid(header, lambda: below, hold=True).stream(file.name, title, "row")
+    stream = grids.Grid(header, lambda: below, hold=True).stream(file.name, title, "row")
+    return stream.map(lambda examples: replace(examples, is_workbook=True))
 
 
 def _cells(book: Any, name: str) -> pa.RecordBatch:
@@ -52,9 +55,8 @@ def _cells(book: Any, name: str) -> pa.RecordBatch:
     )
     for place, (column, numeric) in enumerate(zip(texts.columns, floats.columns, strict=True)):
         exact = numeric.to_numpy(zero_copy_only=False)
-        is_lost = np.abs(numbers.parse(pa.chunked_array([column])).values - exact) > 1e-13 * np.abs(
-            exact
-        )
+        written = NumberParser().parse(pa.chunked_array([column])).values
+        is_lost = np.abs(written - exact) > 1e-13 * np.abs(exact)
         mended = pa.array([f"{value:.15g}" for value in exact[is_lost]], column.type)
         texts = texts.set_column(place, str(place), pc.replace_with_mask(column, is_lost, mended))
     return texts

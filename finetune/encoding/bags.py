@@ -1,6 +1,6 @@
 """Texts for the baselines: one-hot tokens and token pairs, summed sparsely with TF-IDF weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn import functional
 
-from topwork.finetune.encoding.inputs import Inputs, Noise, Preprocessor, Settings
+from topwork.finetune.encoding.inputs import Inputs, Noise, Preprocessor, Settings, longer_than
 from topwork.finetune.encoding.lines import flattened
 from topwork.finetune.encoding.tokenizers import Tokenizer, in_pieces, load_tokenizer
 from topwork.finetune.examples import Rows
@@ -88,6 +88,10 @@ def squared_norms(matrix: Matrix) -> Tensor:
 @dataclass
 class Bags(Inputs):
     matrix: sparse.csr_array
+    truncated: Rows = field(default_factory=lambda: np.zeros(0, int))
+
+    def truncated_rows(self) -> Rows:
+        return self.truncated
 
     def __post_init__(self) -> None:
         self.sizes = np.ones(self.matrix.shape[0], int)
@@ -160,7 +164,8 @@ class BagPreprocessor(Preprocessor):
         return cls(tokenizer, counted.terms[kept], weights.astype(np.float32))
 
     def encode(self, table: pa.Table, hardware: Hardware) -> Bags:
-        return self.weigh(count_terms(self.tokenizer, table))
+        bags = self.weigh(count_terms(self.tokenizer, table))
+        return Bags(bags.matrix, np.flatnonzero(longer_than(MOST_CHARACTERS, table)))
 
     def weigh(self, counted: TermCounts) -> Bags:
         """Each text has unit length, or is zero if none of its terms is known."""

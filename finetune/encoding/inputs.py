@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -49,6 +50,10 @@ class Inputs(ABC):
         """The number of places that a batch's `source` can point to."""
         return len(self.sizes)
 
+    def truncated_rows(self) -> Rows:
+        """Those with a text that is longer than is read."""
+        return np.zeros(0, int)
+
     @abstractmethod
     def batch(self, rows: Rows, noise: Noise | None = None) -> Batch: ...
 
@@ -81,6 +86,11 @@ class Vectors(Inputs):
 
     def batch(self, rows: Rows, noise: Noise | None = None) -> Tensor:
         return self.values[rows]
+
+
+def longer_than(characters: int, texts: pa.Table) -> np.ndarray:
+    lengths = [pc.utf8_length(column).to_numpy() for column in texts.columns]
+    return np.asarray(np.max(lengths, axis=0) > characters)
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

@@ -72,6 +72,9 @@ class Tokens(Inputs):
     def slots(self) -> int:
         return len(self.ids)
 
+    def truncated_rows(self) -> Rows:
+        return np.flatnonzero(self.truncated)
+
     def longest_text(self) -> list[int]:
         edges = np.flatnonzero(np.append(self.opens_text, True))
         longest = np.diff(edges).argmax()

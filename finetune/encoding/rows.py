@@ -36,10 +36,16 @@ ROWS_TO_SCALE_BY = 2_000
 
 
 @dataclass
-class Apart(Inputs):
-    """A batch holds each modality's own, for its own encoder."""
-
+class Parts(Inputs):
     parts: Mapping[Modality, Inputs]
+
+    def truncated_rows(self) -> Rows:
+        return self.parts["text"].truncated_rows() if "text" in self.parts else np.zeros(0, int)
+
+
+@dataclass
+class Apart(Parts):
+    """A batch holds each modality's own, for its own encoder."""
 
     def __post_init__(self) -> None:
         self.sizes = np.sum([part.sizes - 1 for part in self.parts.values()], axis=0) + 1
@@ -54,10 +60,9 @@ class Apart(Inputs):
 
 
 @dataclass
-class Stacked(Inputs):
+class Stacked(Parts):
     """A batch is one matrix, of the parts side by side."""
 
-    parts: Mapping[Modality, Inputs]
     scaling: Mapping[Modality, Sequence[float]]
     """What to take from each part's values, and what then to multiply them by."""
 

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.encoding.inputs import Preprocessor, Settings, offsets_of
+from topwork.finetune.encoding.inputs import Preprocessor, Settings, longer_than, offsets_of
 from topwork.finetune.encoding.lines import Tokens, flattened
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer, in_pieces
 from topwork.finetune.errors import InputError
@@ -89,7 +89,13 @@ class TextPreprocessor(Preprocessor):
         opens_text = np.zeros(len(ids), bool)
         opens_text[offsets_of(lengths)[:-1][[run.opens_text for run in runs]]] = True
         sides = np.repeat(np.array([run.side for run in runs], np.int8), lengths)
-        return ids, np.array(sizes), opens_text, sides, np.array(truncated)
+        return (
+            ids,
+            np.array(sizes),
+            opens_text,
+            sides,
+            np.array(truncated) | longer_than(most, table),
+        )
 
     def _shares(self, cells: Sequence[list[int]]) -> list[int]:
         """The tokens of each cell in a window. Short cells leave their room to long ones."""

@@ -81,6 +81,11 @@ class Task(ABC):
     # From the user's cells to targets.
 
     @classmethod
+    def label_kind(cls, columns: Sequence[str]) -> str:
+        """What each label column holds, which decides its parser."""
+        return "category"
+
+    @classmethod
     @abstractmethod
     def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
         """Each row's label, or null. `columns` are what these examples call `roles.labels`."""
@@ -121,6 +126,12 @@ class Task(ABC):
     def unknown(self, labels: np.ndarray) -> list[str]:
         """The labels that can never be predicted."""
         return []
+
+    def knows(self, labels: np.ndarray) -> np.ndarray:
+        """Which rows have only labels that can be predicted."""
+        if not self.unknown(labels):
+            return np.ones(len(labels), bool)
+        return np.array([not self.unknown(labels[row : row + 1]) for row in range(len(labels))])
 
     def review(self, labels: np.ndarray, split: Split) -> None:  # noqa: B027 - It is optional.
         """Give notice of what the split leaves untrained or unscored."""
@@ -215,9 +226,9 @@ class Task(ABC):
     def misses(self, outputs: Tensor, targets: Tensor) -> np.ndarray:
         """How badly each row's decision is wrong: 0 if it is right, and from 1 up, flagrantly."""
 
-    def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """The best and the worst decision for each target, if there is a worst."""
-        return None
+    @abstractmethod
+    def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The best and the worst decision for each target."""
 
     def scores(self, outputs: Tensor, truth: Truth) -> dict[str, float]:
         weights = truth.weights.double().numpy()[None]

@@ -127,7 +127,7 @@ class Classification(Labelling):
         true, said = per_class(targets, weights), per_class(decisions, weights)
         return {
             "accuracy": found.sum(1) / weights.sum(1),
-            "macro_f1": ratio(2 * found, true + said)[:, true[0] + said[0] > 0].mean(1),
+            "macro_f1": ratio(2 * found, true + said)[:, true[0] > 0].mean(1),
             "balanced_accuracy": ratio(found, true)[:, true[0] > 0].mean(1),
         }
 

@@ -10,13 +10,14 @@ import pyarrow as pa
 from topwork.finetune.data import numbers
 from topwork.finetune.data.cells import ANSWERS, are_answers, is_list, tidy_column
 from topwork.finetune.data.kinds import are_codes
+from topwork.finetune.data.label_lists import LabelListParser
 from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.examples import Examples, Roles, folded
 from topwork.finetune.recipe import Recipe, flag
 from topwork.finetune.tasks.base import Task
 from topwork.finetune.tasks.binary import Binary
 from topwork.finetune.tasks.classification import Classification
-from topwork.finetune.tasks.label_sets import LabelSets, members
+from topwork.finetune.tasks.label_sets import LabelSets
 from topwork.finetune.tasks.labelling import check_count
 from topwork.finetune.tasks.probability import Probability
 from topwork.finetune.tasks.regression import Regression
@@ -105,18 +106,24 @@ def _of_lists(column: pa.ChunkedArray, name: str) -> type[Task]:
 
 def _are_sets(counts: Counter[str]) -> bool:
     """Not if a bar is only part of a class's name: then its parts turn up nowhere else."""
+    members = LabelListParser("|").members
     if any(cell[0] == "[" and members(cell) != [cell] for cell in counts):
         return True
-    if not any("|" in cell for cell in counts):
-        # Commas are common in names and numbers, so each part must be a label by itself.
-        joined = (re.split(r"\s*[,;]\s*", cell) for cell in counts if re.search(r"\D[,;]", cell))
-        return sum(all(part in counts for part in parts) for parts in joined) > 1
-    return max(Counter(n for cell in counts for n in members(cell) or []).values(), default=0) > 1
+    if any("|" in cell for cell in counts):
+        return (
+            max(Counter(n for cell in counts for n in members(cell) or []).values(), default=0) > 1
+        )
+    # Commas are common in names and numbers, so each part must be a label by itself.
+    for marks in ";", ",;":
+        cells = (cell for cell in counts if re.search(rf"\D[{marks}]", cell))
+        if sum(counts.keys() >= set(LabelListParser(marks).members(c) or ()) for c in cells) > 1:
+            return True
+    return False
 
 
 def _is_quantity(counts: Counter[str], name: str, *, is_hinted: bool) -> bool:
     cells = pa.chunked_array([list(counts)], pa.string())
-    values, is_unreadable = numbers.parse(cells, numbers.decimal_shown(cells) or "point")
+    values, is_unreadable = numbers.parse(cells)
     is_number, rows = np.isfinite(values), np.array(list(counts.values()))
     if are_codes(counts) or is_number.sum() <= is_unreadable.sum():
         return False

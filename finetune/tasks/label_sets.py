@@ -1,46 +1,27 @@
 """Any number of labels for each row."""
 
-import ast
-import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from topwork.finetune.data.cells import ANSWERS, is_list, mapped, tidy, tidy_column
+from topwork.finetune.data.label_lists import SETS, FlagParser, LabelListParser
 from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples, Roles, folded
+from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import thresholds
 from topwork.finetune.tasks.base import Scores, Truth
 from topwork.finetune.tasks.labelling import Labelling, as_classes, check_count, flagrancy
 from topwork.finetune.tasks.thresholds import Tally
 
-SETS = pa.list_(pa.string())
-QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 LEAST_CHANCE = 1e-3
-
-
-def members(cell: str) -> list[str] | None:
-    """Labels joined by bars, or a list as JSON, Python or NumPy writes it. None if it is empty."""
-    if not cell:
-        return None
-    if cell[0] == "[" and cell[-1] == "]":
-        with suppress(ValueError, SyntaxError):
-            if not QUOTED.sub("", cell).strip("[], \n"):
-                return _as_set([ast.literal_eval(part) for part in QUOTED.findall(cell)])
-        if re.fullmatch(r"[\d, ]+", cell[1:-1]):
-            return _as_set(re.findall(r"\d+", cell))
-    return _as_set(cell.split("|"))
 
 
 @dataclass(frozen=True)
@@ -61,16 +42,19 @@ class LabelSets(Labelling):
         return {"thresholds": list(self.rule.values()), "may_be_empty": self.may_be_empty}
 
     @classmethod
+    def label_kind(cls, columns: Sequence[str]) -> str:
+        return "flag" if columns[1:] else "label list"
+
+    @classmethod
     def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
-        if len(columns) > 1:
-            return _from_flags(examples, columns, roles.labels)
-        column = examples.table[columns[0]]
-        if is_list(column):
-            return pa.array([each and _as_set(each) for each in column.to_pylist()], SETS)
-        cells = tidy_column(column)
-        if not pc.any(pc.match_substring_regex(cells, r"\||^\[")).as_py():
-            cells = pc.replace_substring_regex(cells, "[,;]", "|")
-        return mapped(members, cells, SETS)
+        if not columns[1:]:
+            return roles.parser(roles.labels[0], LabelListParser).parse(examples.table[columns[0]])
+        flags = [
+            roles.parser(label, FlagParser).read(examples, name)
+            for name, label in zip(columns, roles.labels, strict=True)
+        ]
+        names, rows = np.array(roles.labels, object), np.column_stack(flags)
+        return pa.array([None if np.isnan(r).any() else list(names[r > 0]) for r in rows], SETS)
 
     @classmethod
     def strata(cls, labels: np.ndarray) -> np.ndarray:
@@ -126,14 +110,14 @@ class LabelSets(Labelling):
         """A threshold for each label where each counts the same, and else one for all."""
         logits, weights = self.logits(outputs).numpy(), truth.weights.double().numpy()
         is_true = truth.targets[:, : self.width].numpy()
-        if self.metric == "macro_f1":
-            labels = zip(logits.T, is_true.T, strict=True)
-            cuts = [thresholds.best(*label, weights, Tally.f1) for label in labels]
-        else:
-            merit = Tally.f1 if self.metric == "micro_f1" else Tally.accuracy
-            cells = logits.ravel(), is_true.ravel(), weights.repeat(self.width)
-            cuts = [thresholds.best(*cells, merit)] * self.width
-        return replace(self, least_logits=cuts)
+        merit = Tally.accuracy if self.metric == "exact_match" else Tally.f1
+        shared = thresholds.best(logits.ravel(), is_true.ravel(), weights.repeat(self.width), merit)
+        if self.metric != "macro_f1":
+            return replace(self, least_logits=[shared] * self.width)
+        labels = zip(logits.T, is_true.T, strict=True)
+        return replace(
+            self, least_logits=[thresholds.shrunk(*each, weights, shared) for each in labels]
+        )
 
     def decide(self, outputs: Tensor) -> np.ndarray:
         margins = self.logits(outputs).numpy() - self._least_logits
@@ -156,9 +140,8 @@ class LabelSets(Labelling):
         decisions = np.pad(decisions, [(0, 0), (0, targets.shape[1] - decisions.shape[1])])
         found, said, true = (weights @ each for each in (targets & decisions, decisions, targets))
         total = weights.sum(1)
-        occurs = said[0] + true[0] > 0
         return {
-            "macro_f1": Tally(found, said, true, total).f1().sum(1) / max(1, occurs.sum()),
+            "macro_f1": Tally(found, said, true, total).f1().sum(1) / max(1, (true[0] > 0).sum()),
             "micro_f1": Tally(found.sum(1), said.sum(1), true.sum(1), total).f1(),
             "exact_match": weights @ (targets == decisions).all(1) / total,
         }
@@ -180,23 +163,3 @@ class LabelSets(Labelling):
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
-
-
-def _as_set(labels: Sequence[object]) -> list[str]:
-    return sorted(set(map(tidy, labels)) - {""})
-
-
-def _from_flags(examples: Examples, columns: Sequence[str], labels: Sequence[str]) -> pa.Array:
-    """A row with an empty flag has no label, unless its column is one of ticks and blanks."""
-    flags = []
-    for name in columns:
-        cells = np.array(mapped(folded, tidy_column(examples.table[name])).to_pylist(), object)
-        meanings = ANSWERS | {"x": True}
-        is_ticked = all(meanings.get(cell) for cell in set(cells) - {""})
-        answers = {**meanings, "": False if is_ticked else np.nan}
-        if wrong := [row for row, cell in enumerate(cells) if cell not in answers]:
-            raise InputError(f"{examples.cite(name, wrong[0])}, which is not 0 or 1, yes or no.")
-        flags.append([answers[cell] for cell in cells])
-    names = np.array(labels, object)
-    rows = np.array(flags, float).T
-    return pa.array([None if np.isnan(row).any() else list(names[row > 0]) for row in rows], SETS)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from topwork.finetune.data import numbers
 from topwork.finetune.data.cells import matrix_of
+from topwork.finetune.data.numbers import NumberParser
 from topwork.finetune.errors import InputError, counted, quoted, roughly
 from topwork.finetune.examples import Examples, Roles
 from topwork.finetune.recipe import Recipe, bounds_in
@@ -47,10 +47,14 @@ class Regression(Task):
     """For each quantity: at its centre, for each further unit of the prediction, and at least."""
 
     @classmethod
+    def label_kind(cls, columns: Sequence[str]) -> str:
+        return "number"
+
+    @classmethod
     def read(cls, examples: Examples, columns: Sequence[str], roles: Roles) -> pa.Array:
         quantities = []
-        for name in columns:
-            values, is_unreadable = numbers.read(examples, name, roles.notation)
+        for name, label in zip(columns, roles.labels, strict=True):
+            values, is_unreadable = roles.parser(label, NumberParser).read(examples, name)
             if len(rows := np.flatnonzero(is_unreadable)):
                 raise InputError(
                     f"{examples.cite(name, rows[0])}, which is not a number. Correct or empty "
@@ -96,7 +100,8 @@ class Regression(Task):
     def headings(self, labels: np.ndarray) -> np.ndarray:
         values = matrix_of(labels)[:, 0]
         ends = np.quantile(values, np.linspace(0, 1, 5))
-        names = [f"quarter {n}: {roughly(ends[n - 1])} to {roughly(ends[n])}" for n in range(1, 5)]
+        shown = [roughly(end, np.ptp(ends)) for end in ends]
+        names = [f"quarter {n}: {shown[n - 1]} to {shown[n]}" for n in range(1, 5)]
         return np.array(names, object)[np.searchsorted(ends[1:-1], values)]
 
     @property
@@ -203,6 +208,16 @@ class Regression(Task):
             _reach(np.array(self.half_widths), values) + 1e-9
         )
         return np.asarray((reaches.max(1) - 1).clip(min=0) / (FLAGRANT_REACHES - 1))
+
+    def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """No error is the worst, so one that is rare on validation rows stands in."""
+        reach = _reach(np.array(self.half_widths), targets)
+        sides = np.where(np.arange(len(targets)) % 2, -1, 1)[:, None]
+        best, worst = (
+            np.stack([values, values - reach, values + reach], axis=1)
+            for values in (targets, targets + sides * FLAGRANT_REACHES * reach)
+        )
+        return best, worst
 
     def metrics(self, targets: np.ndarray, decisions: np.ndarray, weights: np.ndarray) -> Scores:
         """Means over the quantities, and where there are several, each one's own."""

@@ -11,6 +11,8 @@ from topwork.finetune.tasks.base import ratio
 SURE = 1e9
 """Log odds past any that a model gives."""
 CUTS_TRIED = 128
+PRIOR_ROWS, MAX_SAID_OVER_TRUE = 1, 3
+"""Chosen on the development rows of GoEmotions, with 600 and 4,000 training rows."""
 SOFTNESS = 0.1
 """Of the scores' spread. A row this near a cut counts partly on both sides, so that the best cut
 depends on many rows, and not on the luck of the few nearest."""
@@ -60,6 +62,19 @@ def best(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, merit: Me
     said = expit((scores - cuts[:, None]) / softness)
     tally = Tally(said @ (weights * is_true), said @ weights, weights @ is_true, weights.sum())
     return float(cuts[merit(tally).argmax()])
+
+
+def shrunk(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, shared: float) -> float:
+    """One label's best cut for F1, drawn towards the `shared` one as far as its rows are few.
+
+    Where a model knows nothing of a label, F1 is highest if every row gets it. So no cut may give
+    it to many more rows than have it.
+    """
+    count = int(is_true.sum())
+    trust = count / (count + PRIOR_ROWS)
+    cut = trust * best(scores, is_true, weights, Tally.f1) + (1 - trust) * shared
+    most = MAX_SAID_OVER_TRUE * max(count, 1)
+    return max(cut, float(np.sort(scores)[-1 - most]) + 1e-4) if most < len(scores) else cut
 
 
 def best_that_keeps(

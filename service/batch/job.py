@@ -24,7 +24,7 @@ from topwork.finetune.examples import Examples
 from topwork.finetune.pipeline import Encoded, Outputs, Pipeline, Selected
 from topwork.finetune.training.inference import shared_out
 from topwork.service.batch import shards, writers
-from topwork.service.batch.tally import Labelled, Tally
+from topwork.service.batch.tally import TRUNCATED, Labelled, Tally
 
 ROWS_OF_A_BACKBONE = {"text": 2_048, "image": 256}
 """In a shard: seconds of work on a CPU, and enough to find rows of like length in."""
@@ -144,7 +144,9 @@ class Job:
     def _answers(self, shard: Shard, kept: shards.Shards | None) -> pa.Table:
         if not isinstance(shard.content, Encoded):
             return shard.content
-        answers = self._work.answer(self._work.pipeline.run(shard.content))
+        outputs = self._work.pipeline.run(shard.content)
+        counts = {TRUNCATED: str(len(outputs.truncated))}  # Kept with the shard, for a later try.
+        answers = self._work.answer(outputs).replace_schema_metadata(counts)
         if kept and shard.path:
             kept.write(shard.path, answers)
         return answers
@@ -156,7 +158,7 @@ class Job:
             while free in answers.column_names or (free != name and free in self._kept):
                 free = f"input_{free}"
             answers = answers.add_column(place, free, given[name])
-        return answers
+        return answers.replace_schema_metadata()
 
 
 def check_output(out: Path, data: object, *, overwrite: bool) -> None:

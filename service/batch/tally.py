@@ -11,7 +11,7 @@ from topwork.finetune.data.summary import IMAGES_SAMPLED, ROWS_SAMPLED, Summary
 from topwork.finetune.errors import counted
 from topwork.finetune.events import notice
 from topwork.finetune.examples import Examples, Roles, Rows
-from topwork.finetune.pipeline import Selected
+from topwork.finetune.pipeline import Selected, on_truncation
 
 ROWS_NAMED = 8
 FEWEST_ROWS_TO_COMPARE = 30
@@ -19,6 +19,7 @@ MOST_DRAWS = 16
 """Each sample that is kept pins megabytes of the heap, so not every shard gives one."""
 UNSURE = "suggestion"
 """The column that holds the prediction of a row that is left for a person."""
+TRUNCATED = b"truncated"
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class Labelled:
     resumed: int
     """The rows that an earlier try had done."""
     seconds: float
+    truncated: int
 
     def __str__(self) -> str:
         counts = {
             "could not be read": self.unreadable,
+            "truncated": self.truncated,
             "left for a person": self.unsure,
             "done by an earlier try": self.resumed,
         }
@@ -47,6 +50,7 @@ class Tally:
     def __init__(self, stream: Stream, roles: Roles, summary: Summary | None) -> None:
         self._stream, self._roles, self._summary = stream, roles, summary
         self._unreadable = self._unsure = self._resumed = self._done = self._undrawn = 0
+        self._truncated = 0
         self._first_unreadable: list[Examples] = []
         self._sample: list[pa.Table] = []
         self._rng = np.random.default_rng(0)
@@ -56,6 +60,7 @@ class Tally:
         if len(named := np.flatnonzero(is_unreadable)[: max(0, ROWS_NAMED - self._unreadable)]):
             self._first_unreadable.append(examples.take(named))
         self._unreadable += int(is_unreadable.sum())
+        self._truncated += int(answers.schema.metadata[TRUNCATED])
         self._resumed += len(answers) * is_old
         if UNSURE in answers.column_names:
             self._unsure += len(answers) - answers[UNSURE].null_count
@@ -80,6 +85,8 @@ class Tally:
                 f"No answer for {counted(self._unreadable, 'row')} that could not be read "
                 f"({first.where(np.arange(len(first)))}{more}). The error column says why."
             )
+        if self._truncated:
+            notice(on_truncation(self._truncated, self._stream.rows))
         if self._summary and sum(map(len, self._sample)) >= FEWEST_ROWS_TO_COMPARE:
             sample = Examples.of(self._stream.name, pa.concat_tables(self._sample))
             sample = sample.with_facts(cluster=np.arange(len(sample)))
@@ -88,4 +95,5 @@ class Tally:
                     f"These rows are unlike the training rows: {'; '.join(map(str, shifts[:3]))}. "
                     "The model may do worse on them than it scored."
                 )
-        return Labelled(self._stream.rows, self._unreadable, self._unsure, self._resumed, seconds)
+        counts = self._stream.rows, self._unreadable, self._unsure, self._resumed
+        return Labelled(*counts, seconds, self._truncated)

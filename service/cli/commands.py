@@ -101,7 +101,7 @@ def predict(
     """Label new rows. If it is stopped, the same command goes on from where it was.
 
     Args:
-        model: A model folder, or a run folder for its best model.
+        model: A model folder, or a run folder for the model that it stands for.
         data: A table, a folder or archive of tables or images, or a pattern such as "logs/*.csv".
         probabilities: Add a p_<label> column for each class.
         top_k: Add this many of the likeliest labels, with their probabilities.
@@ -141,7 +141,7 @@ def export(
     """Write a model for another library, with its labels and a usage example.
 
     Args:
-        model: A model folder, or a run folder for its best model.
+        model: A model folder, or a run folder for the model that it stands for.
         format: sentence-transformers, timm or onnx.
         out: A new folder.
         precision: int8 is for onnx.
@@ -163,6 +163,7 @@ def evaluate(
     label: tuple[str, ...] = (),
     slice: tuple[str, ...] = (),
     against: Path | None = None,
+    include_trained: bool = False,
     json: bool = False,
     device: Device = "auto",
     precision: ScoringPrecision = "auto",
@@ -170,11 +171,12 @@ def evaluate(
     """Score a model on labelled rows, with 95% intervals.
 
     Args:
-        model: A model folder, or a run folder for its best model.
+        model: A model folder, or a run folder for the model that it stands for.
         data: A table, or a folder or zip of class folders.
         label: A column of true labels; repeatable. Default: as in training.
         slice: Score each value of this column; repeatable.
         against: An older model or run. Says whether this one should replace it.
+        include_trained: Also score the rows that the model learnt from, which flatters it.
         json: Print JSON.
         device: Where to compute. auto takes a GPU when there is one.
         precision: auto takes bf16 or fp16 where the hardware is faster with it.
@@ -182,7 +184,9 @@ def evaluate(
     from topwork.service.report.terminal import show_evaluation
 
     loaded = topwork.load(model, device=device, precision=precision)
-    evaluation = topwork.evaluate(loaded, data, label=label, slice=slice, against=against)
+    evaluation = topwork.evaluate(
+        loaded, data, label=label, slice=slice, against=against, include_trained=include_trained
+    )
     if json:
         print(evaluation.model_dump_json(indent=2))
     else:

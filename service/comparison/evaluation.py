@@ -1,18 +1,22 @@
 """Score a saved model on labelled rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from topwork.finetune.data import sources
+from topwork.finetune import metrics
+from topwork.finetune.data import copies, sources
 from topwork.finetune.data.usable import usable
-from topwork.finetune.errors import InputError, quoted
+from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.events import notice
+from topwork.finetune.examples import Examples
 from topwork.finetune.model import Model
+from topwork.finetune.pipeline import on_truncation
+from topwork.finetune.recipe import Recipe
 from topwork.service.comparison import slices
 from topwork.service.comparison.intervals import Graded, score_intervals
-from topwork.service.comparison.results import Evaluation
+from topwork.service.comparison.results import Evaluation, Finding, Interval
 from topwork.service.comparison.rivals import Rival
 from topwork.service.diagnosis import held_out
 
@@ -20,40 +24,81 @@ from topwork.service.diagnosis import held_out
 def evaluate(
     model: Model,
     data: object,
-    labels: Sequence[str],
-    sliced: Sequence[str],
+    named: Recipe,
     against: Path | None,
     notices: list[str],
+    *,
+    include_trained: bool,
 ) -> Evaluation:
-    roles, task, labels = model.roles, model.task, labels or model.roles.labels
+    """`named` has the columns of the labels, and those to slice by."""
+    roles, task, labels = model.roles, model.task, named.label or model.roles.labels
     if len(labels) != len(roles.labels):
         raise InputError(f"Give one --label for each of {quoted(model.roles.labels)}, in order.")
+    if against and include_trained:
+        raise InputError("--against judges by rows that neither model trained on. Leave one out.")
     source = sources.read_held_out(data, labels, "test")
     examples = usable(source, roles, type(task), labels)
+    left_out, is_known = len(source) - len(examples), model.has_seen(examples)
+    findings = list(_overlap(model, examples, is_scored=include_trained))
+    examples = examples if include_trained else examples.take(np.flatnonzero(~is_known))
+    examples = model.summary.seen.clustered(examples)
     if unknown := task.unknown(examples.fact("label")):
         notice(f"Never trained on, so always wrong: {quoted(unknown)}.")
-    given = source.take(examples.fact("row"))
-    by_value = slices.of(given, sliced, roles.notation)
-    rival = against and Rival.of(against, given, roles, task, model.hardware, labels)
+    given, trained_on = source.take(examples.fact("row")), int(is_known.sum())
+    by_value = slices.of(given, named.slice, roles)
+    rival = against and Rival.of(against, given, roles, task, model.hardware, labels, trained_on)
 
-    outputs, is_known = model.outputs(examples).values, model.summary.has_seen(examples)
+    outputs, _, truncated = model.outputs(examples)
     graded = Graded(task, task.truth(examples), task.decide(outputs), examples.fact("cluster"))
-    findings = [
-        *held_out.overlap(examples, graded, is_known, np.zeros_like(is_known)),
-        *held_out.shift(examples, model),
-    ]
+    if truncated:
+        notice(on_truncation(len(truncated), len(examples)))
+    findings += held_out.shift(examples, model)
     for finding in findings:
         notice(str(finding))
-    weighed = rival.weigh(graded, model, outputs, is_known) if rival else None
     return Evaluation(
         method=model.method,
         rows=len(examples),
-        left_out=len(source) - len(examples),
-        metric=task.metric,
-        scores=score_intervals(graded),
+        left_out=left_out,
+        trained_on=trained_on if model.summary.seen.can_tell else None,
+        truncated=len(truncated),
+        weighted=graded.is_weighted,
+        metric=task.metric if task.classes else slices.meaningful_metric([graded]),
+        scores=_meaningful(score_intervals(graded), graded),
         slices=slices.scores(by_value, graded),
-        against=weighed,
+        against=rival.weigh(graded, outputs) if rival else None,
         precision=model.hardware.precision,
         findings=findings,
         notices=notices,
     )
+
+
+def _overlap(model: Model, examples: Examples, *, is_scored: bool) -> Iterator[Finding]:
+    seen = model.summary.seen
+    if not seen.can_tell:
+        notice(
+            "Equal rows are common in this model's data, so those it learnt from are scored too."
+        )
+    matches = seen.matches(examples, model.roles)
+    if not (count := int((matches != copies.NO_MATCH).sum())):
+        return
+    pairs = copies.named_pairs(examples, matches, seen.place)
+    if count == len(examples) and not is_scored:
+        raise InputError(
+            f"The model learnt from every row of {examples.name} ({pairs}), so a score would only "
+            "show what it remembers. Give newer rows, or add --include-trained."
+        )
+    yield Finding(
+        kind="overlap",
+        evidence=f"The model learnt from {count:,} of {counted(len(examples), 'row')} ({pairs}).",
+        next_step="They flatter its scores."
+        if is_scored
+        else "They are left out of the scores, unless you add --include-trained.",
+        clouds_the_score=is_scored,
+    )
+
+
+def _meaningful(scores: dict[str, Interval], graded: Graded) -> dict[str, Interval]:
+    """R² and a correlation need values that vary."""
+    is_constant = (graded.targets == graded.targets[0]).all()
+    undefined = metrics.FITS if is_constant else {}
+    return {name: each for name, each in scores.items() if name.split(":")[0] not in undefined}

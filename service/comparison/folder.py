@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,7 +22,6 @@ GLIMPSES, SUSPECTS = "glimpses.json", "suspects.csv"
 PAIRING = f"{PREDICTIONS}/pairing.safetensors"
 REPORTS = ("report.html", "report.md")
 ENTRIES = (MODELS, PREDICTIONS, SPLIT, GLIMPSES, SUSPECTS, *REPORTS, RESULTS)
-REFIT = "refit"
 DRAFT, PROGRESS, REPLACED, TRACKED = ".unfinished", "progress", "replaced", "tensorboard"
 
 
@@ -123,7 +123,7 @@ def read_results(folder: Path) -> Results:
     with explaining_damage(folder / RESULTS):
         saved = json.loads((folder / RESULTS).read_bytes())
         if saved["format"] <= FORMAT:
-            return Results.model_validate(saved)
+            return Results.model_validate(_migrated(saved))
     raise InputError(f"{folder} is a run of format {saved['format']}. Upgrade Topwork to open it.")
 
 
@@ -137,8 +137,9 @@ def read_glimpses(folder: Path) -> Glimpses:
         return Glimpses.model_validate_json((folder / GLIMPSES).read_bytes())
 
 
-def best_model_of(folder: Path) -> Path:
-    return folder / MODELS / Path(read_results(folder).best).name
+def model_of(folder: Path) -> Path:
+    """The one that the run stands for."""
+    return folder / MODELS / Path(read_results(folder).model).name
 
 
 @contextmanager
@@ -150,6 +151,12 @@ def explaining_damage(file: Path) -> Iterator[None]:
             f"{file} is missing or damaged ({first_line(error)}). "
             f"The run's models can still be used, from its {MODELS} folder."
         ) from error
+
+
+def _migrated(saved: dict[str, Any]) -> dict[str, Any]:
+    if saved["format"] == 1:  # Such a run stands for its best method, even if it has a refit.
+        return saved | {"model": saved["best"], "weighted": bool(saved["recipe"]["weight"])}
+    return saved
 
 
 def _is_run(folder: Path) -> bool:

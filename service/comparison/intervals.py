@@ -1,16 +1,19 @@
 """95% intervals over the sampling of test rows, for a score and for a paired difference.
 
 Both use the Bayesian bootstrap: score the rows many times, with a random weight for each group.
-Where a decision has a best and a worst, half an imaginary group is added for each, so that a
-perfect score on a few rows is still uncertain. For accuracy, this is Jeffreys' interval.
+Half an imaginary group is added for the best decision and half for the worst, so that the score
+of a few rows is still uncertain. For accuracy, this is Jeffreys' interval.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from topwork.finetune import metrics
+from topwork.finetune.data.split import linked
 from topwork.finetune.examples import Rows
 from topwork.finetune.tasks import Task, Truth
 from topwork.finetune.tasks.base import Scores
@@ -20,8 +23,9 @@ DRAWS, FEWEST_DRAWS = 4_000, 1_000
 MOST_WEIGHTS_DRAWN = 8_000_000
 """Many distinct rows get fewer draws."""
 DRAWS_AT_ONCE = 200
-FEWEST_GROUPS = 5
-"""Fewer cannot show how groups differ, so their rows are drawn singly."""
+MAX_IMAGINED_QUANTITIES = 200
+GENERAL_METRICS = ("accuracy", "balanced_accuracy", "macro_f1")
+"""Those that need no positive class."""
 
 Outcomes = Sequence[np.ndarray]
 """For each model, its targets and its decisions."""
@@ -41,6 +45,10 @@ class Graded(NamedTuple):
     def targets(self) -> np.ndarray:
         return self.truth.targets.numpy()
 
+    @property
+    def is_weighted(self) -> bool:
+        return bool(self.truth.weights.min() < self.truth.weights.max())
+
     def take(self, rows: Rows) -> Graded:
         return Graded(self.task, self.truth.take(rows), self.decisions[rows], self.groups[rows])
 
@@ -54,26 +62,80 @@ def score_intervals(graded: Graded) -> dict[str, Interval]:
     def scores(outcomes: Outcomes, weights: np.ndarray) -> Scores:
         return graded.task.metrics(outcomes[0], outcomes[1], weights)
 
-    imagined = [[graded.targets, each] for each in graded.task.extremes(graded.targets) or ()]
+    targets = graded.targets[_rows_to_imagine(graded)]
+    imagined = [[targets, each] for each in graded.task.extremes(targets)]
     return _intervals(scores, [graded.targets, graded.decisions], imagined, graded)
 
 
 def paired_interval(ours: Graded, theirs: Graded, metric: str | None = None) -> Interval:
     """How much better our score is than theirs on the same rows. Their classes may differ."""
     name = metric or ours.task.metric
+    first, second = ((side.decisions.tobytes(), side.targets.tobytes()) for side in (ours, theirs))
+    if first > second:  # So that either order gets the same draws.
+        loss = paired_interval(theirs, ours, name)
+        return Interval(value=0 - loss.value, low=0 - loss.high, high=0 - loss.low)
 
     def gain(outcomes: Outcomes, weights: np.ndarray) -> Scores:
-        first = ours.task.metrics(outcomes[0], outcomes[1], weights)[name]
-        second = theirs.task.metrics(outcomes[2], outcomes[3], weights)[name]
-        return {name: metrics.sign(name) * (first - second)}
+        our_score = ours.task.metrics(outcomes[0], outcomes[1], weights)[name]
+        their_score = theirs.task.metrics(outcomes[2], outcomes[3], weights)[name]
+        return {name: metrics.sign(name) * (our_score - their_score)}
 
-    our_ends, their_ends = (side.task.extremes(side.targets) or () for side in (ours, theirs))
+    our_targets, their_targets = (side.targets[_rows_to_imagine(ours)] for side in (ours, theirs))
+    our_ends, their_ends = ours.task.extremes(our_targets), theirs.task.extremes(their_targets)
     imagined = [
-        [ours.targets, our_end, theirs.targets, their_end]
+        [our_targets, our_end, their_targets, their_end]
         for our_end, their_end in zip(our_ends, their_ends[::-1], strict=True)
     ]
     observed = [ours.targets, ours.decisions, theirs.targets, theirs.decisions]
-    return _intervals(gain, observed, imagined, ours)[name]
+    found = _intervals(gain, observed, imagined, ours)[name]
+    reach = (found.high - found.low) / 2
+    return (
+        Interval(value=0, low=-reach, high=reach) if first == second and not found.value else found
+    )
+
+
+def on_equal_terms(ours: Graded, theirs: Graded) -> tuple[Graded, Graded]:
+    """Two models' decisions on the same rows, with one metric, one weighting and one grouping.
+
+    None of these depends on their order. Weights count if both have the same, or only one has any.
+    """
+    weightings = [
+        each.truth.weights / each.truth.weights.mean()
+        for each in (ours, theirs)
+        if each.is_weighted
+    ]
+    is_agreed = weightings and torch.allclose(weightings[0], weightings[-1])
+    weights = (weightings[0] + weightings[-1]) / 2 if is_agreed else torch.ones(len(ours.groups))
+    metric, groups = (
+        _shared_metric(ours.task, theirs.task),
+        linked([ours.groups + 1, theirs.groups + 1]),
+    )
+    first, second = (
+        Graded(
+            replace(each.task, metric=metric),
+            Truth(each.truth.targets, weights),
+            each.decisions,
+            groups,
+        )
+        for each in (ours, theirs)
+    )
+    return first, second
+
+
+def _shared_metric(ours: Task, theirs: Task) -> str:
+    """Of two, the more particular one, since that was asked for."""
+    named = {ours.metric, theirs.metric}
+    if ours.positive_class != theirs.positive_class and not named <= set(GENERAL_METRICS):
+        return "macro_f1"
+    if len(named) > 1 and named & {"precision", "recall"}:  # Either alone rewards a useless model.
+        return "f1"
+    return max(named, key=ours.METRICS.index)
+
+
+def _rows_to_imagine(graded: Graded) -> slice:
+    """Rows of one class share a lot, and cost nothing. A quantity costs as much as a real row."""
+    step = len(graded.groups) // MAX_IMAGINED_QUANTITIES + 1
+    return slice(None, None, 1 if graded.task.classes else step)
 
 
 def _intervals(
@@ -105,9 +167,8 @@ def _lots(
 
     A group is one lot. So are all single rows with the same outcome, which is exact and quicker.
     """
-    drawn = rows.groups if len(set(rows.groups)) >= FEWEST_GROUPS else np.arange(len(rows.groups))
-    _, group_of, sizes = np.unique(drawn, return_inverse=True, return_counts=True)
-    real, made_up = len(group_of), len(group_of) * len(imagined)
+    _, group_of, sizes = np.unique(rows.groups, return_inverse=True, return_counts=True)
+    real, made_up = len(group_of), sum(len(each[0]) for each in imagined)
     own_weights = rows.truth.weights.double().numpy()
     weights = np.append(own_weights, np.full(made_up, own_weights.sum() / len(sizes)))
     groups = np.append(np.where(sizes[group_of] > 1, group_of, -1), np.full(made_up, -1))
@@ -116,7 +177,7 @@ def _lots(
     cells = np.hstack([each.reshape(len(weights), -1) for each in (*every, weights, groups)])
     keys = np.ascontiguousarray(cells).view(f"V{cells[0].nbytes}").ravel()
     _, kept, kind_of = np.unique(keys, return_index=True, return_inverse=True)
-    copies = np.bincount(kind_of, np.append(np.ones(real), np.full(made_up, 1 / max(1, made_up))))
+    copies = np.bincount(kind_of, np.append(np.ones(real), np.full(made_up, 1 / made_up)))
     is_single = groups[kept] < 0
     names = np.where(is_single, -1 - np.arange(len(kept)), groups[kept])
     _, first, lots = np.unique(names, return_index=True, return_inverse=True)

@@ -1,9 +1,8 @@
-"""Pair the best models of two finished runs, on the test rows that they share."""
+"""Pair the models of two finished runs, on the test rows that are provably the same."""
 
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -11,59 +10,103 @@ from safetensors.numpy import load_file, save
 from torch import Tensor
 
 from topwork.finetune import model_folder
-from topwork.finetune.data.summary import hashes_of
-from topwork.finetune.examples import Examples
+from topwork.finetune.data import copies, images
+from topwork.finetune.data.cells import tidy_column
+from topwork.finetune.data.summary import Summary
+from topwork.finetune.examples import Examples, folded
+from topwork.finetune.recipe import Kind
 from topwork.finetune.tasks import Truth
 from topwork.service.comparison import folder
-from topwork.service.comparison.intervals import Graded, paired_interval
+from topwork.service.comparison.intervals import Graded, on_equal_terms, paired_interval
 from topwork.service.comparison.results import Interval
-from topwork.service.comparison.rivals import shared_metric
 
 
 class Pairing(NamedTuple):
     gain: Interval
     metric: str
     rows: int
+    is_weighted: bool
 
 
-def save_for_pairing(test: Examples, outputs: Tensor, out: Path) -> None:
-    saved = {"outputs": outputs.numpy(), "hashes": hashes_of(test), "groups": test.fact("cluster")}
-    (out / folder.PAIRING).write_bytes(save(saved))
+class Tested(NamedTuple):
+    """A run's test rows, less any that its model learnt from."""
+
+    graded: Graded
+    labels: np.ndarray
+    label_columns: set[str]
+    hashes: dict[tuple[str, ...], np.ndarray]
+    """Of each row's inputs, under their names, and of all its cells, under no name."""
+
+
+def save_for_pairing(test: Examples, given: Examples, outputs: Tensor, out: Path) -> None:
+    """`given` is the test rows with all the columns that their source had."""
+    saved = {
+        "outputs": outputs.numpy(),
+        "hashes": test.fact("hash"),
+        "groups": test.fact("cluster"),
+    }
+    (out / folder.PAIRING).write_bytes(save(saved | {"cells": _hashes_of_cells(given)}))
 
 
 def between(ours: Path, theirs: Path) -> Pairing | None:
-    (first, first_keys), (second, second_keys) = _saved(ours), _saved(theirs)
-    # Rows are known by their inputs, or where the runs read other columns, by their place.
-    matches = (
-        np.intersect1d(a, b, return_indices=True)
-        for a, b in zip(first_keys, second_keys, strict=True)
-    )
-    shared, our_rows, their_rows = max(matches, key=lambda match: len(match[0]))
-    if first.task.kind != second.task.kind or not len(shared):
+    """What ours gains over theirs. Swapping them only changes its sign."""
+    first, second = _tested(ours), _tested(theirs)
+    if first.graded.task.kind != second.graded.task.kind:
         return None
-    metric = shared_metric(first.task, second.task)
-    gain = paired_interval(first.take(our_rows), second.take(their_rows), metric)
-    return Pairing(gain, metric, len(shared))
+    columns = sorted(first.hashes.keys() & second.hashes.keys())
+    matches = [_matched(first, second, each) for each in columns]
+    if not any(len(rows) for rows, _ in matches):
+        return None
+    our_rows, their_rows = max(matches, key=lambda match: len(match[0]))
+    sides = on_equal_terms(first.graded.take(our_rows), second.graded.take(their_rows))
+    return Pairing(
+        paired_interval(*sides), sides[0].task.metric, len(our_rows), sides[0].is_weighted
+    )
 
 
-def _saved(run: Path) -> tuple[Graded, list[list[str]]]:
-    best = folder.best_model_of(run)
-    table = folder.read_predictions(run, best.name, ["source", "place", "weight", "label"])
-    with folder.explaining_damage(best / model_folder.MANIFEST):
-        task = model_folder.task_in(best)
+def _matched(first: Tested, second: Tested, columns: tuple[str, ...]) -> tuple[np.ndarray, ...]:
+    """Rows with the same hash and label. Equal ones are matched in order."""
+    keys = (_numbered(each.hashes[columns], each.labels) for each in (first, second))
+    _, *rows = np.intersect1d(*keys, return_indices=True)  # type: ignore[call-overload]
+    # Two different targets agree on some rows by chance, and those are no fair sample.
+    shared = np.isin(first.hashes[columns], second.hashes[columns]).sum()
+    is_one_target = first.label_columns == second.label_columns or len(rows[0]) >= shared
+    return tuple(each if is_one_target else each[:0] for each in rows)
+
+
+def _tested(run: Path) -> Tested:
+    results = folder.read_results(run)
+    model = run / folder.MODELS / Path(results.tested).name
+    table = folder.read_predictions(run, model.name, ["weight", "label"])
+    with folder.explaining_damage(model / model_folder.MANIFEST):
+        task, seen = model_folder.task_in(model), Summary.load(model).seen
     with folder.explaining_damage(run / folder.PAIRING):
         saved = load_file(run / folder.PAIRING)
+    rows = np.flatnonzero(~np.isin(saved["hashes"], seen.hashes) | bool(seen.chance))
     labels, weights = table["label"].to_numpy(), table["weight"].to_numpy()
     truth = Truth(task.encode(labels), torch.tensor(weights, dtype=torch.float32))
     graded = Graded(task, truth, task.decide(torch.from_numpy(saved["outputs"])), saved["groups"])
-    places = [(Path(row["source"]).name, row["place"]) for row in table.to_pylist()]
-    return graded, [_numbered(zip(each, labels, strict=True)) for each in (saved["hashes"], places)]
+    roles = results.data.columns.items()
+    inputs = sorted(folded(name) for name, role in roles if role.split(",")[0] in get_args(Kind))
+    kinds = {tuple(inputs): "hashes", (): "cells"}
+    hashes = {columns: saved[kind][rows] for columns, kind in kinds.items() if kind in saved}
+    return Tested(graded.take(rows), labels[rows], set(map(folded, results.task.labels)), hashes)
 
 
-def _numbered(rows: Iterable[object]) -> list[str]:
-    """Equal rows are matched in order."""
+def _hashes_of_cells(given: Examples) -> np.ndarray:
+    table = given.table
+    columns = [
+        images.checksums(images.as_cells(column))
+        if images.holds_images(column)
+        else tidy_column(column).to_pylist()
+        for column in map(table.column, sorted(table.column_names, key=folded))
+    ]
+    return copies.hashed(map(repr, zip(*columns, strict=True)))
+
+
+def _numbered(hashes: np.ndarray, labels: np.ndarray) -> list[str]:
     seen, keys = Counter[str](), []
-    for row in map(str, rows):
+    for row in map("{} {}".format, hashes, labels, strict=True):
         seen[row] += 1
         keys.append(f"{row} {seen[row]}")
     return keys

@@ -13,7 +13,7 @@ from topwork.finetune.training import checkpoints
 from topwork.service.comparison import folder
 from topwork.service.comparison.intervals import score_intervals
 from topwork.service.comparison.journal import Journal
-from topwork.service.comparison.results import Refit, Scored
+from topwork.service.comparison.results import REFIT, Refit, Scored
 from topwork.service.comparison.runner import Comparison, recording_failure
 from topwork.service.methods import METHODS
 
@@ -21,8 +21,8 @@ SCORING_OVER_PREDICTING = 1.3
 
 
 def refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Refit | None:
-    emit(Started(folder.REFIT))
-    with recording_failure(out / folder.MODELS / folder.REFIT) as failures:
+    emit(Started(REFIT))
+    with recording_failure(out / folder.MODELS / REFIT) as failures:
         return _refit(comparison, name, earlier, out)
     notice(f"{name} could not be refitted: {failures[0].error}.")
     return None
@@ -39,7 +39,7 @@ def _refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Ref
     with (
         deadline.wrapping_up(deadline.left() - scoring),
         without_notices(),
-        checkpoints.kept_in(Journal(out).checkpoints(folder.REFIT)) as keeper,
+        checkpoints.kept_in(Journal(out).checkpoints(REFIT)) as keeper,
     ):
         fitted = comparison.tuner.retrain(METHODS[name], formula, more)
     seconds = time.perf_counter() - started + keeper.earlier_seconds
@@ -47,14 +47,15 @@ def _refit(comparison: Comparison, name: str, earlier: Scored, out: Path) -> Ref
     parts = fitted.preprocessor, fitted.network, task, Summary.of(examples, roles)
     model = Model(name, roles, *parts, formula.hardware)
     if more:
-        model_folder.save(model, out / folder.MODELS / folder.REFIT)
+        model_folder.save(model, out / folder.MODELS / REFIT)
         scores = earlier.test
     else:
-        outputs, _ = comparison.save_and_predict(model, folder.REFIT, out)
+        outputs, _ = comparison.save_and_predict(model, REFIT, out)
+        comparison.outputs[REFIT] = outputs
         scores = score_intervals(comparison.grade(task, outputs))
     return Refit(
         method=name,
-        model=f"{folder.MODELS}/{folder.REFIT}",
+        model=f"{folder.MODELS}/{REFIT}",
         rows=len(rows),
         fit_seconds=round(seconds, 3),
         test=scores,

@@ -8,8 +8,13 @@ from topwork.finetune.errors import listed
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.trials import Choice, Epoch, Trial
 
-FORMAT = 1
+FORMAT = 2
+REFIT = "refit"
+NO_TEST = "no test"
+"""The kind of finding under which the scores mean nothing."""
+MAX_ROWS_OF_A_RARE_NAME = 2
 Family = Literal["baseline", "frozen", "fine-tuned", "distilled", "untrained"]
+FROM_SCRATCH: tuple[Family, ...] = ("baseline", "untrained")
 PRETRAINED: tuple[Family, ...] = ("frozen", "fine-tuned")
 
 
@@ -34,6 +39,8 @@ class Target(BaseModel):
     labels: list[str]
     """The columns that are predicted."""
     positive: str | None = None
+    rare: list[str] | None = None
+    """The labels that only one or two rows have. Format 1 did not record them."""
 
 
 class RowCounts(BaseModel):
@@ -41,6 +48,8 @@ class RowCounts(BaseModel):
     validation: int
     test: int
     left_out: int
+    trained_on: int = 0
+    """Of those left out, the given test rows that repeat a training or validation row."""
 
 
 class Data(BaseModel):
@@ -204,16 +213,32 @@ class Worse(BaseModel):
     new_f1: float
 
 
-class Against(BaseModel):
+class Leak(BaseModel):
+    """Columns that alone predict the label suspiciously well, and the test score without them."""
+
+    columns: list[str]
+    method: str | None = None
+    score: Interval | None = None
+
+
+class Contrast(BaseModel):
+    """Two models' scores on the same rows."""
+
+    new: float
+    old: float
+    difference: Interval
+    rows: int
+
+
+class Against(Contrast):
     """A new model against an old one, on the rows that neither trained on."""
 
     model: str
     decision: Literal["replace", "keep", "cannot tell"]
     metric: str
-    new: float
-    old: float
-    difference: Interval
-    rows: int
+    weighted: bool = False
+    shared_classes: Contrast | None = None
+    """On the rows of the classes that both models have, where that is not all of them."""
     trained_on: int | None
     """None if a model cannot know its rows again."""
     worse: list[Worse]
@@ -237,6 +262,11 @@ class Results(Plan):
     backbones: dict[str, Origin] = {}
     setup: Setup = Setup()
     best: str
+    model: str
+    """The one that the run folder stands for: the best method's, or its refit."""
+    weighted: bool = False
+    """Whether the test rows count by --weight."""
+    leak: Leak | None = None
     verdict: list[str]
     differences: dict[str, Difference]
     methods: dict[str, Scored | Failed]
@@ -247,6 +277,11 @@ class Results(Plan):
     repeats: dict[str, Repeats]
     learning_curve: LearningCurve | None
     versions: dict[str, str]
+
+    @property
+    def tested(self) -> str:
+        """That model, unless it has learnt the test rows."""
+        return self.best if self.refit and self.refit.test_is_of_the_earlier_model else self.model
 
     @property
     def failed(self) -> dict[str, Failed]:
@@ -270,6 +305,10 @@ class Evaluation(BaseModel):
     method: str
     rows: int
     left_out: int
+    trained_on: int | None
+    """The rows that the model learnt from, which are not scored. None if it cannot tell."""
+    truncated: int
+    weighted: bool
     metric: str
     scores: dict[str, Interval]
     slices: dict[str, list[Slice]]

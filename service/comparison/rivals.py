@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
+import pyarrow as pa
 from torch import Tensor
 
 from topwork.finetune import model_folder
@@ -14,13 +15,13 @@ from topwork.finetune.errors import InputError, counted, quoted
 from topwork.finetune.events import notice, without_notices
 from topwork.finetune.examples import Examples, Roles, Rows, folded
 from topwork.finetune.hardware import Hardware
-from topwork.finetune.model import Model
-from topwork.finetune.pipeline import Outputs
 from topwork.finetune.tasks import Task
 from topwork.service import methods
 from topwork.service.comparison.class_scores import class_scores
-from topwork.service.comparison.intervals import Graded, paired_interval
-from topwork.service.comparison.results import Against, Worse
+from topwork.service.comparison.intervals import Graded, on_equal_terms, paired_interval
+from topwork.service.comparison.results import Against, Contrast, Worse
+
+MAX_LOSS_ON_SHARED_CLASSES = 0.02
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,17 @@ class Rival:
         task: Task,
         hardware: Hardware,
         headings: Sequence[str] = (),
+        left_out: int = 0,
     ) -> Self:
+        """`given` lacks the `left_out` rows that the new model trained on."""
         old = model_folder.load(methods.model_folder_of(path), methods.BUILDERS, hardware)
         if old.task.kind != task.kind or (not task.classes and old.task.width != task.width):
             raise InputError(f"--against {path} predicts another kind of target: {old.task.kind}.")
         # Several labels may have been given in another order.
         named = dict(zip(map(folded, roles.labels), headings or roles.labels, strict=True))
-        own_roles = replace(old.roles, weight=roles.weight)
+        # Both are scored on the same labels and weights, so these are read in the new model's way.
+        parsers = {n: each for n, each in roles.parsers.items() if n not in old.roles.inputs}
+        own_roles = replace(old.roles, parsers={**old.roles.parsers, **parsers})
         if set(named) == set(map(folded, old.roles.labels)):
             headings = [named[folded(name)] for name in old.roles.labels]
         else:
@@ -57,57 +62,57 @@ class Rival:
             own_roles = replace(own_roles, labels=roles.labels)
         with without_notices():
             examples = usable(given, own_roles, type(task), headings)
-        is_known = old.summary.has_seen(examples)
+        examples = old.summary.seen.clustered(examples)
+        is_known = old.has_seen(examples)
         if is_known.all():
             raise InputError(f"--against {path} trained on every test row. Give newer ones.")
         examples = examples.take(np.flatnonzero(~is_known))
-        trained_on = int(is_known.sum()) if len(old.summary.hashes) else None
+        trained_on = left_out + int(is_known.sum()) if old.summary.seen.can_tell else None
         outputs = old.outputs(examples)
         truth, decisions = old.task.truth(examples), old.task.decide(outputs.values)
         graded = Graded(old.task, truth, decisions, examples.fact("cluster"))
         predictions = old.task.predictions(old.tabulate(outputs, probabilities=False))
-        return cls(str(path), examples.fact("row"), examples, graded, predictions, trained_on)
+        return cls(
+            str(path), examples.fact("row").copy(), examples, graded, predictions, trained_on
+        )
 
-    def weigh(
-        self, new: Graded, model: Model, outputs: Tensor, is_known: np.ndarray | None = None
-    ) -> Against:
-        """`is_known` marks the rows that the new model trained on."""
-        fair = (
-            np.arange(len(self.rows)) if is_known is None else np.flatnonzero(~is_known[self.rows])
-        )
-        if not len(fair):
-            raise InputError("One model or the other trained on every row. Give newer rows.")
-        ours, theirs = new.take(self.rows[fair]), self.graded.take(fair)
-        trained_on = (
-            None if self.trained_on is None else self.trained_on + len(self.rows) - len(fair)
-        )
-        if trained_on:
+    def weigh(self, new: Graded, outputs: Tensor) -> Against:
+        """From the new model's decisions and outputs on all the given rows."""
+        ours, theirs = on_equal_terms(new.take(self.rows), self.graded)
+        if self.trained_on:
             notice(
-                f"The test against {self.name} leaves out {counted(trained_on, 'row')} "
+                f"The test against {self.name} leaves out {counted(self.trained_on, 'row')} "
                 "that a model trained on."
             )
-        metric = shared_metric(ours.task, theirs.task)
-        gain = paired_interval(ours, theirs, metric)
-        table = model.tabulate(Outputs(outputs[self.rows[fair]], {}), probabilities=False)
+        whole, shared = _contrast(ours, theirs), self._on_shared_classes(ours, theirs)
+        decoded = pa.table(new.task.decode(outputs[self.rows], probabilities=False))
         return Against(
+            **whole.model_dump(),
             model=self.name,
-            decision="replace" if gain.low > 0 else "keep" if gain.high < 0 else "cannot tell",
-            metric=metric,
-            new=ours.score(metric),
-            old=theirs.score(metric),
-            difference=gain,
-            rows=len(fair),
-            trained_on=trained_on,
-            worse=self._worse(model.task, model.task.predictions(table), fair),
+            decision=_decision(whole, shared),
+            metric=ours.task.metric,
+            weighted=ours.is_weighted,
+            shared_classes=shared,
+            trained_on=self.trained_on,
+            worse=self._worse(ours, new.task.predictions(decoded)),
         )
 
-    def _worse(self, task: Task, predictions: np.ndarray, rows: Rows) -> list[Worse]:
-        if not task.classes:
+    def _on_shared_classes(self, ours: Graded, theirs: Graded) -> Contrast | None:
+        """A model is always wrong on a class that it lacks, which hides how it does on the rest."""
+        labels = self.examples.fact("label")
+        if not (ours.task.unknown(labels) or theirs.task.unknown(labels)):
+            return None
+        rows = np.flatnonzero(ours.task.knows(labels) & theirs.task.knows(labels))
+        is_apart = len(rows) > 0 and set(ours.task.classes) != set(theirs.task.classes)
+        return _contrast(ours.take(rows), theirs.take(rows)) if is_apart else None
+
+    def _worse(self, ours: Graded, predictions: np.ndarray) -> list[Worse]:
+        if not (task := ours.task).classes:
             return []
-        labels, weights = (self.examples.fact(name)[rows] for name in ("label", "weight"))
+        labels, weights = task.spelt(self.examples.fact("label")), ours.truth.weights.tolist()
         new, old = (
-            class_scores(task.spelt(labels), task.spelt(each), weights)
-            for each in (predictions, self.predictions[rows])
+            class_scores(labels, task.spelt(each), weights)
+            for each in (predictions, self.predictions)
         )
         worse = [
             Worse(label=name, rows=score.rows, old_f1=old[name].f1, new_f1=score.f1)
@@ -117,7 +122,18 @@ class Rival:
         return sorted(worse, key=lambda each: each.new_f1 - each.old_f1)
 
 
-def shared_metric(ours: Task, theirs: Task) -> str:
-    """Ours, unless it is about a positive class that is not theirs."""
-    is_general = ours.metric in ("accuracy", "balanced_accuracy")
-    return ours.metric if is_general or ours.positive_class == theirs.positive_class else "macro_f1"
+def _contrast(ours: Graded, theirs: Graded) -> Contrast:
+    gain = paired_interval(ours, theirs)
+    return Contrast(new=ours.score(), old=theirs.score(), difference=gain, rows=len(ours.groups))
+
+
+def _decision(
+    whole: Contrast, shared: Contrast | None
+) -> Literal["replace", "keep", "cannot tell"]:
+    """Winning by more classes, at a cost to the shared ones, is a trade-off for people to weigh."""
+    gain, apart = whole.difference, (shared or whole).difference
+    if gain.low > 0 and apart.high >= 0 and apart.value > -MAX_LOSS_ON_SHARED_CLASSES:
+        return "replace"
+    if gain.high < 0 and apart.low <= 0 and apart.value < MAX_LOSS_ON_SHARED_CLASSES:
+        return "keep"
+    return "cannot tell"

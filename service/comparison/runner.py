@@ -21,6 +21,7 @@ from topwork.finetune.features import Features
 from topwork.finetune.fitted import Fitted
 from topwork.finetune.hardware import Hardware
 from topwork.finetune.model import Model
+from topwork.finetune.pipeline import on_truncation
 from topwork.finetune.recipe import Recipe
 from topwork.finetune.tasks import Task
 from topwork.finetune.training import checkpoints, memory
@@ -216,6 +217,8 @@ class Comparison:
         started = time.perf_counter()
         outputs = model.outputs(self.test)
         seconds = time.perf_counter() - started
+        if outputs.truncated and model.network.encoder:
+            notice(on_truncation(len(outputs.truncated), len(self.test), "test text"))
         table = model.tabulate(outputs, probabilities=True)
         facts = self.test.facts
         labels = pa.array(model.task.spelt(self.test.fact("label")), facts["label"].type)

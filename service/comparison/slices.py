@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from topwork.finetune import metrics
-from topwork.finetune.data import dates, kinds, numbers
+from topwork.finetune.data import kinds, parsers
 from topwork.finetune.data.cells import tidy_column
-from topwork.finetune.examples import Examples, Notation, Rows, folded
+from topwork.finetune.data.notation import NotationParser
+from topwork.finetune.examples import Examples, Roles, Rows, folded
+from topwork.finetune.recipe import Recipe
 from topwork.service.comparison.intervals import Graded, score_intervals
 from topwork.service.comparison.results import Slice
 
@@ -20,23 +22,26 @@ EMPTY, OTHERS = "(empty)", "(all others)"
 Slices = Mapping[str, Mapping[str, Rows]]
 
 
-def of(examples: Examples, columns: Sequence[str], notation: Notation) -> Slices:
+def of(examples: Examples, columns: Sequence[str], roles: Roles) -> Slices:
     """The rows that have each value. Many numbers or dates are cut into quarters."""
-    return {
-        name: _rows_by_value(examples, name, notation) for name in map(examples.require, columns)
-    }
+    return {name: _rows_by_value(examples, name, roles) for name in map(examples.require, columns)}
 
 
 def scores(slices: Slices, graded: Graded) -> dict[str, list[Slice]]:
     return {column: _scored(values, graded) for column, values in slices.items()}
 
 
+def meaningful_metric(parts: Sequence[Graded]) -> str:
+    """F1, AUC and R² mean nothing on rows that all have one label."""
+    task = parts[0].task
+    if metrics.sign(task.metric) > 0 and any((p.targets == p.targets[0]).all() for p in parts):
+        return next(name for name in PLAIN_METRICS if name in task.METRICS)
+    return task.metric
+
+
 def _scored(values: Mapping[str, Rows], graded: Graded) -> list[Slice]:
-    """F1, AUC and R² mean nothing in a slice that has only one label."""
     parts = {value: graded.take(rows) for value, rows in values.items()}
-    metric = graded.task.metric
-    if metrics.sign(metric) > 0 and any((p.targets == p.targets[0]).all() for p in parts.values()):
-        metric = next(name for name in PLAIN_METRICS if name in graded.task.METRICS)
+    metric = meaningful_metric(list(parts.values()))
     return [
         Slice(
             value=value, rows=len(part.groups), metric=metric, score=score_intervals(part)[metric]
@@ -45,12 +50,13 @@ def _scored(values: Mapping[str, Rows], graded: Graded) -> list[Slice]:
     ]
 
 
-def _rows_by_value(examples: Examples, name: str, notation: Notation) -> dict[str, Rows]:
+def _rows_by_value(examples: Examples, name: str, roles: Roles) -> dict[str, Rows]:
     cells = np.array(tidy_column(examples.table[name]).to_pylist(), object)
     kind = kinds.examine("", examples.table[name][:5_000], len(examples)).kind
     if kind in ("number", "date") and len(set(cells)) > MOST_NUMBERS:
-        values = (dates if kind == "date" else numbers).read(examples, name, notation).values
-        return _quarters(values, cells)
+        parser = roles.parsers.get(name) or parsers.fit(examples, {name: kind}, Recipe())[name]
+        if isinstance(parser, NotationParser):
+            return _quarters(parser.read(examples, name).values, cells)
     spellings = {folded(cell): cell for cell, _ in reversed(Counter(cells).most_common())}
     names = np.array([spellings[folded(cell)] or EMPTY for cell in cells], object)
     common = sorted(value for value, _ in Counter(names).most_common(MOST_VALUES))

@@ -1,6 +1,7 @@
 """A whole run: the comparison, the evidence around it, and the files that record them."""
 
 import platform
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from topwork.finetune.recipe import Recipe
 from topwork.service import diagnosis
 from topwork.service.batch.writers import write_table
 from topwork.service.comparison import (
+    ablation,
     choice,
     folder,
     glimpses,
@@ -25,9 +27,12 @@ from topwork.service.comparison import (
     timetable,
     verdict,
 )
+from topwork.service.comparison.class_scores import as_set
 from topwork.service.comparison.pairing import save_for_pairing
 from topwork.service.comparison.refit import refit
 from topwork.service.comparison.results import (
+    MAX_ROWS_OF_A_RARE_NAME,
+    REFIT,
     Data,
     Failed,
     Origin,
@@ -64,7 +69,7 @@ class Study:
         self._planner = Planner(data, recipe, hardware)
         self._backbones = self._planner.candidates
         self._given_test = data.as_given(data.split.test)
-        self._slices = slices.of(self._given_test, recipe.slice, data.roles.notation)
+        self._slices = slices.of(self._given_test, recipe.slice, data.roles)
         self._rival: Rival | None = None
 
     def plan(self, notices: list[str]) -> Plan:
@@ -76,8 +81,9 @@ class Study:
                 classes=task.classes,
                 labels=list(data.roles.labels),
                 positive=task.positive_class,
+                rare=self._rare_labels(),
             ),
-            rows=RowCounts(**sizes, left_out=data.left_out),
+            rows=RowCounts(**sizes, left_out=data.left_out, trained_on=data.trained_on),
             few_rows=data.has_few_rows,
             metric=task.metric,
             data=Data(
@@ -101,9 +107,14 @@ class Study:
         """All that can fail through the user's fault, before any training."""
         data, hardware = self.data, self.hardware
         keep_fewer_kernels()
+        if against and data.is_tested_on_seen_rows:
+            raise InputError("--against needs test rows that training lacks. Give other ones.")
         try:
             if against:
-                self._rival = Rival.of(against, self._given_test, data.roles, data.task, hardware)
+                given, left_out = self._given_test, data.trained_on
+                self._rival = Rival.of(
+                    against, given, data.roles, data.task, hardware, (), left_out
+                )
             setup = self.setup = saved or self._planner.setup()
             for text in saved.notices if saved else ():
                 notice(text)
@@ -120,7 +131,7 @@ class Study:
         comparison, methods = self._comparison, self._compare(out)
         scored = {name: result for name, result in methods.items() if isinstance(result, Scored)}
         best = comparison.best_of(scored)
-        graded, outputs = comparison.graded[best], comparison.outputs[best]
+        graded = comparison.graded[best]
         refitted = refit(comparison, best, scored[best], out) if self.recipe.refit else None
 
         emit(Started("diagnosis"))
@@ -129,9 +140,13 @@ class Study:
         for finding in findings:
             notice(str(finding))
         glimpses.write(comparison, scored, model, out)
-        save_for_pairing(comparison.test, outputs, out)
-
-        against = self._rival.weigh(graded, model, outputs) if self._rival else None
+        # One that the time limit cut short may be the worse model.
+        chosen = REFIT if refitted and not refitted.cut_short else best
+        outputs = comparison.outputs.get(chosen, comparison.outputs[best])
+        tested = comparison.grade(graded.task, outputs)
+        save_for_pairing(comparison.test, self._given_test, outputs, out)
+        against = self._rival.weigh(tested, outputs) if self._rival else None
+        leak = ablation.without_leaks(comparison, out)
         repeats, curve = (
             reruns.repeats(comparison, out),
             reruns.learning_curve(comparison, best, out),
@@ -141,6 +156,9 @@ class Study:
             backbones=self._origins(),
             setup=self.setup,
             best=best,
+            model=chosen,
+            weighted=graded.is_weighted,
+            leak=leak,
             verdict=[],
             differences=choice.differences(scored, comparison.graded, comparison.best_of),
             methods=methods,
@@ -166,6 +184,13 @@ class Study:
             reasons = (f"{name}: {each.error}" for name, each in failed.items())
             raise NothingTrained(f"No method gave a model. {'; '.join(reasons)}.")
         return methods
+
+    def _rare_labels(self) -> list[str]:
+        task, labels = self.data.task, self.data.examples.fact("label")
+        if not task.classes:
+            return []
+        counts = Counter(name for label in task.spelt(labels) for name in as_set(label))
+        return sorted(name for name, rows in counts.items() if rows <= MAX_ROWS_OF_A_RARE_NAME)
 
     def _too_short(self) -> InputError:
         """The time ran out where the plan said that it would not, so only a guess is left."""

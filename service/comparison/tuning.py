@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topwork.baselines import mlp
 from topwork.finetune import deadline
 from topwork.finetune.data.labelled import Labelled
 from topwork.finetune.data.split import folds_of
@@ -24,8 +23,9 @@ from topwork.finetune.tasks import Judgement
 from topwork.finetune.training import memory
 from topwork.finetune.trials import Choice
 from topwork.service.comparison import sweeps
-from topwork.service.comparison.results import Tried
-from topwork.service.methods import METHODS, Method
+from topwork.service.comparison.intervals import Graded, paired_interval
+from topwork.service.comparison.results import FROM_SCRATCH, Tried
+from topwork.service.methods import METHODS, STEPPING, Method, runnable
 
 OTHER_RATES = (0.5, 2)
 """To try when there is time to spare, as multiples of the usual learning rate."""
@@ -51,6 +51,13 @@ class Validated:
     judgement: Judgement
 
 
+type Preference = Callable[[Validated, Validated], bool]
+
+
+def _is_better(ours: Validated, theirs: Validated) -> bool:
+    return ours.judgement.rank > theirs.judgement.rank
+
+
 class Tuner:
     """It is handed no test rows to choose by, so these cannot sway any choice."""
 
@@ -71,18 +78,17 @@ class Tuner:
         self, method: Method, hardware: Hardware, *, may_use_spare_time: bool = False
     ) -> tuple[Validated, list[Tried]]:
         """The best of the combinations that --search gives, and how each did."""
+        given = self._meant_for_a_backbone(method)
+        usual = self.recipe.model_copy(update={n: Recipe.model_fields[n].default for n in given})
         sweep = _Sweep(
-            lambda choice: self.validate(method, sweeps.applied(self.recipe, choice), hardware)
+            lambda choice: self.validate(method, sweeps.applied(usual, choice), hardware)
         )
         is_searched = sweeps.bears_on(self.recipe, method)
-        # Values that are meant for a backbone must not weaken a baseline.
-        if method.family == "baseline" or not is_searched:
+        if given or (is_searched and method.family in FROM_SCRATCH):
             sweep.attempt({})
-        is_beside_a_backbone = any(METHODS[n].family != "baseline" for n in self.recipe.methods)
-        if method.fit is mlp.fit and self.recipe.learning_rate and is_beside_a_backbone:
-            sweep.attempt({"learning_rate": mlp.LEARNING_RATE})
-        for choice in sweeps.combinations(self.recipe, method.options) if is_searched else ():
-            sweep.attempt(choice)
+        for choice in sweeps.combinations(self.recipe, method.options):
+            is_better = self._is_clearly_better if given and not choice else _is_better
+            sweep.attempt(given | choice, is_better)
         if may_use_spare_time and not is_searched:
             rate = sweep.best.formula.recipe.learning_rate
             assert rate
@@ -90,6 +96,26 @@ class Tuner:
             for share in OTHER_RATES:
                 sweep.attempt({"learning_rate": rate * share})
         return sweep.best, sweep.tried
+
+    def _meant_for_a_backbone(self, method: Method) -> Choice:
+        """The given options that a baseline shares with a pretrained method of this run.
+
+        They must not weaken it, so it keeps its own defaults unless they do clearly better.
+        """
+        others = runnable(self.recipe.methods, self._data.roles).values()
+        shared = {n for each in others if each.family not in FROM_SCRATCH for n in each.options}
+        given = self.recipe.model_dump(include=shared & set(STEPPING), exclude_defaults=True)
+        is_baseline = method.family in FROM_SCRATCH
+        return {name: given[name] for name in method.options if is_baseline and name in given}
+
+    def _is_clearly_better(self, ours: Validated, theirs: Validated) -> bool:
+        truth, groups = self.truth.take(ours.rows), self.seen.fact("cluster")[ours.rows]
+
+        def graded(outputs: Tensor) -> Graded:
+            task = self.task.calibrated(outputs, truth).with_rule(outputs, truth)
+            return Graded(task, truth, task.decide(outputs), groups)
+
+        return paired_interval(graded(ours.outputs), graded(theirs.outputs)).low > 0
 
     def validate(
         self, method: Method, recipe: Recipe | None = None, hardware: Hardware | None = None
@@ -131,10 +157,7 @@ class Tuner:
 
     def learnable(self, examples: Examples) -> Rows:
         """The rows whose labels the model has outputs for."""
-        labels, rows = examples.fact("label"), np.arange(len(examples))
-        if not self.task.unknown(labels):
-            return rows
-        return np.flatnonzero([not self.task.unknown(labels[row : row + 1]) for row in rows])
+        return np.flatnonzero(self.task.knows(examples.fact("label")))
 
     def _fit(
         self, method: Method, features: Features, split: Split, recipe: Recipe, settled: Choice
@@ -161,7 +184,7 @@ class _Sweep:
             raise self._outcome
         return self._outcome
 
-    def attempt(self, options: Choice) -> None:
+    def attempt(self, options: Choice, is_better: Preference = _is_better) -> None:
         best = self._outcome if isinstance(self._outcome, Validated) else None
         self.tried.append(tried := Tried(options=options))
         started = time.perf_counter()
@@ -179,7 +202,7 @@ class _Sweep:
             return
         tried.score, tried.seconds = found.judgement.score, round(time.perf_counter() - started, 3)
         tried.fault = "cut short" if found.fitted.is_cut_short else None
-        if not best or found.judgement.rank > best.judgement.rank:
+        if not best or is_better(found, best):
             self._outcome = found
             for each in self.tried:
                 each.chosen = each is tried

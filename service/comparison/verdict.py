@@ -7,6 +7,8 @@ from typing import NamedTuple
 from topwork.finetune import metrics
 from topwork.finetune.errors import counted, quoted
 from topwork.service.comparison.results import (
+    FROM_SCRATCH,
+    NO_TEST,
     PRETRAINED,
     Against,
     Difference,
@@ -14,7 +16,7 @@ from topwork.service.comparison.results import (
     Results,
     Scored,
 )
-from topwork.service.wording import amount, duration, figure, span, unit
+from topwork.service.wording import amount, duration, ends, figure, span, unit
 
 
 class Question(NamedTuple):
@@ -25,9 +27,7 @@ class Question(NamedTuple):
 
 
 QUESTIONS = {
-    "pretraining": Question(
-        "pretraining", (PRETRAINED, ["baseline", "untrained"]), "the best baseline"
-    ),
+    "pretraining": Question("pretraining", (PRETRAINED, FROM_SCRATCH), "the best baseline"),
     "fine-tuning": Question(
         "fine-tuning", (["fine-tuned"], ["frozen"]), "the best on frozen features"
     ),
@@ -64,14 +64,17 @@ def sentences(results: Results) -> list[str]:
 def on_the_best(results: Results) -> list[str]:
     name, best, metric = results.best, results.scored[results.best], results.metric
     shown = {each: figure(each, score.value) for each, score in best.test.items()}
-    low, high = (figure(metric, end) for end in (best.test[metric].low, best.test[metric].high))
+    low, high = ends(metric, best.test[metric])
+    weighted = f', weighted by "{results.recipe["weight"]}"' * results.weighted
     reason = (
         "the safest choice on so few rows" if results.few_rows else "the best on validation rows"
     )
     choice = f"Use {name}, {reason}. It" if len(results.scored) > 1 else name
     said = [
         f"{choice} scores {shown[metric]} {metrics.title(metric)} on "
-        f"{counted(results.rows.test, 'test row')} (95% interval {low} to {high})."
+        f"{counted(results.rows.test, 'test row')}{weighted} (95% interval {low} to {high}).",
+        *(each.evidence for each in results.findings if each.kind == NO_TEST),
+        *on_the_leak(results),
     ]
     if (threshold := best.rule.get("threshold")) == 1:
         said.append("It never says yes: no threshold kept --min-precision on validation rows.")
@@ -86,6 +89,19 @@ def on_the_best(results: Results) -> list[str]:
     if "coverage" in shown:
         said.append(f"Its 90% prediction intervals hold {shown['coverage']} of the test values.")
     return said
+
+
+def on_the_leak(results: Results) -> list[str]:
+    if not (leak := results.leak):
+        return []
+    metric, it = results.metric, "them" if leak.columns[1:] else "it"
+    without = f"This run has no score without {it}."
+    if leak.score:
+        without = (
+            f"Without {it}, {leak.method} scores {figure(metric, leak.score.value)} "
+            f"{metrics.title(metric)} (95% interval {span(metric, leak.score)})."
+        )
+    return [f"But {quoted(leak.columns)} may give the label away. {without}"]
 
 
 def on_transfer(results: Results) -> list[str]:
@@ -111,7 +127,7 @@ def on_transfer(results: Results) -> list[str]:
 
 
 def on_the_refit(results: Results) -> list[str]:
-    """It is no part of the verdict."""
+    """It is no part of the verdict, which compares methods that learnt from the same rows."""
     if not (refit := results.refit):
         return []
     metric, score = results.metric, refit.test[results.metric]
@@ -123,9 +139,12 @@ def on_the_refit(results: Results) -> list[str]:
         else f"It scores {shown} on the test rows."
     )
     hurry = ", until the time limit cut it short" * refit.cut_short
+    use = "The run folder stands for it."
+    if results.model == results.best:
+        use = "Name that folder to use it: the run's stands for the earlier model."
     return [
         f"Refit: {refit.model} is {refit.method} trained again on {counted(refit.rows, 'row')}"
-        f"{hurry}. {outcome} Name that folder to use it: the run's stands for the earlier model."
+        f"{hurry}. {outcome} {use}"
     ]
 
 
@@ -152,6 +171,13 @@ def on_more_rows(results: Results) -> list[str]:
     ]
 
 
+def decision(against: Against) -> str:
+    """With a place for the old model's name."""
+    is_clear = against.difference.low > 0 or against.difference.high < 0
+    is_a_trade_off = is_clear and against.decision == "cannot tell"
+    return "Replacing {} is a trade-off" if is_a_trade_off else DECISIONS[against.decision]
+
+
 def on_the_rival(against: Against | None) -> list[str]:
     if not against:
         return []
@@ -164,11 +190,18 @@ def on_the_rival(against: Against | None) -> list[str]:
     new, old = figure(metric, against.new), figure(metric, against.old)
     value, low, high = (amount(metric, each) for each in (gain.value, gain.low, gain.high))
     said = [
-        f"{DECISIONS[against.decision].format(against.model)}: the new model scores "
-        f"{new} {metrics.title(metric)} against {old} "
+        f"{decision(against).format(against.model)}: the new model scores "
+        f"{new} {'weighted ' * against.weighted}{metrics.title(metric)} against {old} "
         f"on {counted(against.rows, 'row')} {unseen}, a gain of {value} "
         f"{unit(metric)} (95% interval {low} to {high})."
     ]
+    if shared := against.shared_classes:
+        low, high = (amount(metric, end) for end in (shared.difference.low, shared.difference.high))
+        said.append(
+            f"On the {counted(shared.rows, 'row')} of the classes that both models have, it scores "
+            f"{figure(metric, shared.new)} against {figure(metric, shared.old)} "
+            f"(95% interval of the gain {low} to {high})."
+        )
     if worse := [each.label for each in against.worse]:
         said.append(f"F1 fell for {counted(len(worse), 'class')}, most of all {quoted(worse[:3])}.")
     return said

@@ -6,7 +6,7 @@ from pathlib import Path
 from topwork.finetune import deadline
 from topwork.finetune.errors import listed
 from topwork.service.comparison.results import Finding
-from topwork.service.diagnosis import fitting, held_out, labels
+from topwork.service.diagnosis import fitting, held_out, labels, near_copies
 from topwork.service.diagnosis.case import Case
 
 __all__ = ["Case", "diagnose"]
@@ -20,7 +20,7 @@ def diagnose(case: Case, out: Path) -> list[Finding]:
     of_the_test: dict[str, Callable[[], Iterable[Finding]]] = {
         "a lack of signal": lambda: held_out.no_better_than_constant(case),
         "leaks": lambda: held_out.leaks_of(case),
-        "overlap": lambda: held_out.overlap(test, case.graded, *held_out.recurring(case)),
+        "overlap": lambda: near_copies.overlap(case),
         "shift": lambda: held_out.shift(test, case.best),
         "too few rows": lambda: held_out.too_few_rows(case),
     }

@@ -1,80 +1,20 @@
 """Whether the test can be trusted."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from topwork.baselines.knn import Neighbours
-from topwork.finetune import metrics
 from topwork.finetune.data import leaks
-from topwork.finetune.encoding.inputs import moved
-from topwork.finetune.encoding.rows import spread_of
 from topwork.finetune.errors import counted, quoted
 from topwork.finetune.examples import Examples
 from topwork.finetune.model import Model
 from topwork.service.comparison.class_scores import as_set
-from topwork.service.comparison.intervals import FEWEST_GROUPS, Graded, paired_interval
+from topwork.service.comparison.intervals import paired_interval
 from topwork.service.comparison.results import Finding
 from topwork.service.diagnosis.case import Case
-from topwork.service.wording import figure
+from topwork.service.wording import ends
 
-MOST_PAIRS_COMPARED = 30_000_000
-MOST_ROWS_STORED = 100_000
-FEWEST_COLUMNS = 8
-"""In a narrower table, every row has close neighbours."""
-NEAR, APART = 0.45, 0.5
-"""A near copy is within these shares of the usual distance, and of that to the tenth neighbour."""
-LEAST_NEAR_SHARE = 0.01
 FEWEST_TEST_ROWS, FEWEST_OF_A_CLASS = 100, 5
-
-
-def recurring(case: Case) -> tuple[np.ndarray, np.ndarray]:
-    """Which test rows are copies of training rows, and which of a sample are near copies."""
-    comparison, roles = case.comparison, case.best.roles
-    test, seen = comparison.test, comparison.seen
-    known = set(seen.fact("key")) - {""}
-    is_copy = np.array([key in known for key in test.fact("key")])
-    is_near = np.zeros(len(test), bool)
-    rich = [modality for modality in roles.modalities if modality != "table"]
-    if not rich and len(roles.inputs) < FEWEST_COLUMNS:
-        return is_copy, is_near
-    preprocessor, inputs = comparison.features.raw(comparison.split, only=rich)
-    stored = np.arange(0, len(seen), len(seen) // MOST_ROWS_STORED + 1)
-    rows = np.random.default_rng(0).permutation(len(test))[: MOST_PAIRS_COMPARED // len(stored)]
-    asked = preprocessor.encode(test.table.take(rows), comparison.hardware)
-    pair = inputs.batch(stored), asked.batch(np.arange(len(rows)))
-    old, new = (moved(batch, comparison.hardware.device) for batch in pair)
-    index = Neighbours(case.best.task, old, case.graded.truth, 1, "euclidean")
-    distances = index.nearest(new, min(10, len(stored)), "euclidean")[0].cpu().numpy()
-    usual = 2**0.5 * spread_of(inputs, stored)
-    is_near[rows] = distances[:, 0] < np.minimum(NEAR * usual, APART * distances[:, -1])
-    is_near &= ~is_copy
-    return is_copy, is_near & (is_near.sum() >= max(2, LEAST_NEAR_SHARE * len(rows)))
-
-
-def overlap(
-    examples: Examples, graded: Graded, is_copy: np.ndarray, is_near: np.ndarray
-) -> Iterator[Finding]:
-    if not len(rows := np.flatnonzero(is_copy | is_near)):
-        return
-    kinds = {"exactly": is_copy.sum(), "nearly": is_near.sum()}
-    how = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-    evidence = (
-        f"Of {counted(len(examples), 'test row')}, some repeat a row seen in training: {how} "
-        f"({examples.where(rows[:3])}{' and more' * (len(rows) > 3)})."
-    )
-    matters = True
-    if len(others := np.flatnonzero(~is_copy & ~is_near)):
-        metric = graded.task.metric
-        scores = [each.score() for each in (graded.take(others), graded)]
-        matters = not math.isclose(*scores, rel_tol=0.01)
-        without, whole = (figure(metric, score) for score in scores)
-        evidence += f" Without them, {metrics.title(metric)} is {without}, against {whole}."
-    step = (
-        "Unless new rows will repeat old ones too, remove them, or keep them together with --group."
-    )
-    yield Finding(kind="overlap", evidence=evidence, next_step=step, clouds_the_score=matters)
 
 
 def leaks_of(case: Case) -> Iterator[Finding]:
@@ -125,11 +65,7 @@ def too_few_rows(case: Case) -> Iterator[Finding]:
     if (groups := len(set(case.graded.groups))) < FEWEST_TEST_ROWS:
         score = case.scored[case.best.method].test[task.metric]
         rows = counted(groups, "row" if groups == len(test) else "group")
-        reach = (
-            f"the score could be anywhere from {case.shown(score.low)} to {case.shown(score.high)}"
-        )
-        if groups < FEWEST_GROUPS:
-            reach = "its intervals say nothing of other ones"
+        reach = "the score could be anywhere from {} to {}".format(*ends(task.metric, score))
         yield Finding(
             kind="small test",
             clouds_the_score=True,

@@ -130,7 +130,5 @@ def _rows_to_judge(seen: Examples, task: Task) -> Rows:
     rows = np.random.default_rng(0).permutation(len(seen))[:MOST_ROWS]
     labels = seen.fact("label")[rows]
     strata = task.strata(labels)
-    is_fair = np.bincount(strata)[strata] >= FEWEST_OF_A_STRATUM
-    if task.unknown(labels):
-        is_fair &= [not task.unknown(labels[row : row + 1]) for row in range(len(rows))]
+    is_fair = (np.bincount(strata)[strata] >= FEWEST_OF_A_STRATUM) & task.knows(labels)
     return np.asarray(rows[is_fair][np.argsort(strata[is_fair], kind="stable")])

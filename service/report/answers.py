@@ -2,11 +2,13 @@
 
 from topwork.finetune import metrics
 from topwork.service.comparison import verdict
-from topwork.service.comparison.results import Results
+from topwork.service.comparison.results import NO_TEST, Results
 from topwork.service.report.document import Answer
 from topwork.service.wording import amount, figure, unit
 
 MOST_STEPS = 3
+NARROW, WIDE = 0.05, 0.1
+"""How far an interval reaches: in a share or in R², or for an error, in twice that error."""
 
 
 def answers(results: Results) -> list[Answer]:
@@ -15,10 +17,12 @@ def answers(results: Results) -> list[Answer]:
 
 def _which(results: Results) -> Answer:
     score = figure(results.metric, results.scored[results.best].test[results.metric].value)
-    headline = f"{results.best}, with {score} {metrics.title(results.metric)}"
+    title = "weighted " * results.weighted + metrics.title(results.metric)
+    headline = f"{results.best}, with {score} {title}"
     if results.against and results.against.decision != "replace":
-        headline = verdict.DECISIONS[results.against.decision].format("the old model")
+        headline = verdict.decision(results.against).format("the old model")
     sentences = [*verdict.on_the_rival(results.against), *verdict.on_the_best(results)]
+    sentences += verdict.on_the_refit(results)
     return Answer("Which model should we use?", headline, sentences)
 
 
@@ -41,14 +45,23 @@ def _worth(results: Results) -> Answer:
 def _trust(results: Results) -> Answer:
     metric, score = results.metric, results.scored[results.best].test[results.metric]
     doubts = [finding.evidence for finding in results.findings if finding.clouds_the_score]
-    reach = (
-        f"{amount(metric, max(score.high - score.value, score.value - score.low))} {unit(metric)}"
-    )
+    reach = max(score.high - score.value, score.value - score.low)
+    size = reach if metrics.sign(metric) > 0 else reach / (2 * score.value or 1)
+    shown = f"{amount(metric, reach)} {unit(metric)}"
+    if any(finding.kind == NO_TEST for finding in results.findings):
+        headline = "No"
+    elif size > WIDE:
+        headline = f"No, it could be off by {shown}"
+    elif doubts:
+        headline = "With care"
+    else:
+        headline = f"{'Yes' if size <= NARROW else 'Only roughly'}, to within about {shown}"
     clean = "The test rows chose nothing, and no leak or shift was found that would move it."
+    advice = ["Its interval is wide. More test rows would narrow it."] * (size > NARROW)
     return Answer(
         "Can the score be trusted?",
-        "With care" if doubts else f"Yes, to within about {reach}",
-        [*(doubts or [clean]), *verdict.on_repeats(results)],
+        headline,
+        [*advice, *(doubts or [clean]), *verdict.on_repeats(results)],
     )
 
 

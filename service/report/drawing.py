@@ -71,11 +71,11 @@ class Scale:
 
     def _name(self, value: float) -> str:
         if self.axis.is_share:
-            return f"{100 * value:.4g}%"
+            return f"{100 * value:.8g}%"
         for size, suffix in (1e9, "G"), (1e6, "M"), (1e3, "k"):
             if abs(value) >= size:
-                return f"{value / size:.5g}{suffix}"
-        return f"{value:z.4g}"
+                return f"{value / size:.10g}{suffix}"
+        return f"{round(value, 15):z.10g}"
 
 
 class Stroke(NamedTuple):

@@ -5,16 +5,17 @@ from typing import get_args
 from topwork.finetune import metrics
 from topwork.finetune.errors import listed
 from topwork.finetune.recipe import Kind
-from topwork.service.comparison.folder import REFIT
-from topwork.service.comparison.results import PRETRAINED, Results
+from topwork.service.comparison.results import PRETRAINED, REFIT, Results
 from topwork.service.comparison.verdict import on_the_refit
 from topwork.service.methods import METHODS
+from topwork.service.report import redaction
 from topwork.service.report.document import Block, Code, Document, Section, Table
 from topwork.service.report.of_run import subtitle
 from topwork.service.wording import duration, figure, span
 
 
 def document(results: Results, name: str) -> Document:
+    results = redaction.of_results(results, redaction.aliases_for(results))
     refit = results.refit if name == REFIT else None
     trained, name = refit or results.scored[name], refit.method if refit else name
     family, columns = results.scored[name].family, results.data.columns
@@ -24,7 +25,7 @@ def document(results: Results, name: str) -> Document:
     origin = f"from {backbones}" if family in (*PRETRAINED, "distilled") else "from scratch"
     held = [
         METHODS[name].holds,
-        "a hash of each row that it was trained or chosen on, by which a row can be recognised",
+        "a hash of each row that it was trained or chosen on, with the row's file and line",
         "the commonest words and categories, and the spread of each column",
     ]
     scores = [

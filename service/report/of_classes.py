@@ -1,7 +1,8 @@
 """How the best model does on each class, and how far its confidence can be believed."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow as pa
 from topwork.service.comparison.class_scores import Label, as_set, class_scores
 from topwork.service.comparison.results import Target
 from topwork.service.report.document import Axis, Block, Chart, Series, Table
+from topwork.service.wording import on_weights
 
 MOST_IN_A_MATRIX, MOST_PAIRS, MOST_CURVES = 12, 15, 4
 MOST_CLASSES_LISTED = 1_000
@@ -21,7 +23,8 @@ PRECISION, RECALL = Axis("Precision", is_share=True), Axis("Recall", is_share=Tr
 
 def scores(table: pa.Table, task: Target) -> Iterator[Block]:
     labels, predictions = table["label"].to_pylist(), table["prediction"].to_pylist()
-    found = class_scores(labels, predictions, table["weight"].to_pylist())
+    weights = table["weight"].to_numpy()
+    found = class_scores(labels, predictions, weights)
     worst = sorted(found, key=lambda name: found[name].f1)
     if not worst:
         return
@@ -39,7 +42,7 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
         note = "The weakest classes." * (len(traced) > MOST_CURVES)
         yield Chart("Precision against recall", curves, RECALL, PRECISION, note)
     classes = list(dict.fromkeys([*task.classes, *found]))
-    if (confusions := _confusions(labels, predictions, classes)).rows:
+    if (confusions := _confusions(labels, predictions, weights, classes)).rows:
         yield confusions
     yield Table(
         "Scores by class, weakest first",
@@ -49,6 +52,7 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
             for name in worst[:MOST_CLASSES_LISTED]
             for s in [found[name]]
         ],
+        on_weights(weights),
     )
 
 
@@ -56,13 +60,21 @@ def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
     labels, sure = table["label"].to_pylist(), table["confidence"].to_numpy()
     pairs = zip(labels, table["prediction"].to_pylist(), strict=True)
     is_right = np.array([as_set(label) == as_set(prediction) for label, prediction in pairs])
-    stated, happened = sure, is_right
+    weights = table["weight"].to_numpy()
+    stated, happened, counts = sure, is_right, weights
     if pa.types.is_list(table["label"].type):
         stated = np.concatenate([table[f"p_{name}"] for name in task.classes])
         happened = np.concatenate([[name in each for each in labels] for name in task.classes])
         judged = stated >= min(LEAST_CHANCE_JUDGED, stated.max())
         stated, happened = stated[judged], happened[judged]
-    points, error = reliability(stated, happened)
+        counts = np.tile(weights, len(task.classes))[judged]
+    points, error = reliability(stated, happened, counts)
+
+    def above(floor: float) -> tuple[float, float]:
+        """The share of the rows that are answered, and of those that are right."""
+        kept = weights * (sure >= floor)
+        return kept.sum() / weights.sum(), kept @ is_right / kept.sum()
+
     lowest = min(map(min, points))
     yield Chart(
         "Reliability",
@@ -73,7 +85,7 @@ def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
         f"{len(points)} bins of equal count. Few rows inflate it.",
     )
     floors = np.unique(np.quantile(sure, np.linspace(0, 0.95, 40), method="lower"))
-    trade = [((sure >= floor).mean(), is_right[sure >= floor].mean()) for floor in floors]
+    trade = list(map(above, floors))
     answered, right = (
         Axis("Rows answered, surest first", is_share=True),
         Axis("Right", is_share=True),
@@ -83,29 +95,25 @@ def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
         "Rows above each threshold",
         ["Confidence at least", "Rows answered", "Share of rows", "Right"],
         [
-            [
-                f"{floor:.0%}",
-                f"{kept.sum():,}",
-                f"{kept.mean():.1%}",
-                f"{is_right[kept].mean():.1%}",
-            ]
+            [f"{floor:.0%}", f"{rows:,}", *(f"{share:.1%}" for share in above(floor))]
             for floor in THRESHOLDS
-            if (kept := sure >= floor).any()
+            if (rows := (sure >= floor).sum())
         ],
+        on_weights(weights),
     )
 
 
 def reliability(
-    stated: np.ndarray, happened: np.ndarray
+    stated: np.ndarray, happened: np.ndarray, weights: np.ndarray
 ) -> tuple[list[tuple[float, float]], float]:
     """Each bin's mean probability and frequency, and the expected calibration error."""
-    shuffled = np.random.default_rng(0).permutation(
-        len(stated)
-    )  # Ties must not fall by file order.
+    # Ties must not fall by file order.
+    shuffled = np.random.default_rng(0).permutation(len(stated))
     order = shuffled[np.argsort(stated[shuffled], kind="stable")]
     bins = np.array_split(order, np.clip(len(order) // 10, 1, BINS))
-    points = [(float(stated[rows].mean()), float(happened[rows].mean())) for rows in bins]
-    return points, float(np.average([abs(a - b) for a, b in points], weights=list(map(len, bins))))
+    sums = np.array([[weights[r] @ stated[r], weights[r] @ happened[r]] for r in bins])
+    means = sums / np.array([[weights[rows].sum()] for rows in bins])
+    return list(map(tuple, means.tolist())), float(np.abs(np.diff(sums)).sum() / weights.sum())
 
 
 def _precision_by_recall(
@@ -121,19 +129,28 @@ def _precision_by_recall(
     return list(zip(recall, precision, strict=True))[:: len(recall) // 200 + 1]
 
 
-def _confusions(labels: Sequence[Label], predictions: Sequence[Label], classes: list[str]) -> Table:
-    rows = [(as_set(a), as_set(b)) for a, b in zip(labels, predictions, strict=True)]
-    if len(classes) <= MOST_IN_A_MATRIX and isinstance(labels[0], str):
-        cells = Counter(zip(labels, predictions, strict=True))
+def _confusions(
+    labels: Sequence[Label], predictions: Sequence[Label], weights: np.ndarray, classes: list[str]
+) -> Table:
+    """Weights are scaled to a mean of one, so that the cells add up to the number of rows."""
+    is_matrix = len(classes) <= MOST_IN_A_MATRIX and isinstance(labels[0], str)
+    cells, note = defaultdict[tuple[str, str], float](float), on_weights(weights)
+    for label, prediction, weight in zip(
+        labels, predictions, weights / weights.mean(), strict=True
+    ):
+        true, said = as_set(label), as_set(prediction)
+        for pair in product(true, said) if is_matrix else product(true - said, said - true):
+            cells[pair] += weight
+    shown = ("{:,.1f}" if note else "{:,.0f}").format
+    if is_matrix:
         counts = np.array([[cells[true, said] for said in classes] for true in classes])
         return Table(
             "Confusion matrix",
             ["True ↓, predicted →", *classes],
-            [[name, *(f"{n:,}" for n in row)] for name, row in zip(classes, counts, strict=True)],
-            shades=(counts / counts.sum(1, keepdims=True).clip(min=1)).tolist(),
+            [[name, *map(shown, row)] for name, row in zip(classes, counts, strict=True)],
+            note,
+            shades=(counts / counts.sum(1, keepdims=True).clip(min=1e-9)).tolist(),
         )
-    pairs = Counter(
-        (a, b) for true, said in rows for a in sorted(true - said) for b in sorted(said - true)
-    )
-    listed = [[true, said, f"{count:,}"] for (true, said), count in pairs.most_common(MOST_PAIRS)]
-    return Table("Most confused pairs", ["True", "Predicted", "Rows"], listed, words=2)
+    pairs = sorted(cells, key=lambda pair: (-cells[pair], pair))[:MOST_PAIRS]
+    listed = [[*pair, shown(cells[pair])] for pair in pairs]
+    return Table("Most confused pairs", ["True", "Predicted", "Rows"], listed, note, words=2)

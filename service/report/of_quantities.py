@@ -8,7 +8,7 @@ import pyarrow as pa
 from topwork.finetune.data.cells import matrix_of
 from topwork.service.comparison.results import Target
 from topwork.service.report.document import Axis, Block, Chart, Series, Table
-from topwork.service.wording import quantity
+from topwork.service.wording import on_weights, quantity
 
 MOST_DOTS, MOST_QUANTITIES = 1_000, 8
 
@@ -34,18 +34,21 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
 def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
     for name, true, said, low, high in _each(table, task):
         quarters = np.array_split(np.argsort(said), min(4, len(said)))
+        is_inside, weights = (low <= true) & (true <= high), table["weight"].to_numpy()
+        error = (high - low).mean() / 2
         yield Table(
             f"{name}: the 90% intervals",
             ["Predictions", "Rows", "Mean width", "True value inside"],
             [
                 [
-                    f"{quantity(said[rows].min())} to {quantity(said[rows].max())}",
+                    f"{quantity(said[rows].min(), error)} to {quantity(said[rows].max(), error)}",
                     f"{len(rows):,}",
-                    quantity((high - low)[rows].mean()),
-                    f"{((low <= true) & (true <= high))[rows].mean():.1%}",
+                    quantity(np.average((high - low)[rows], weights=weights[rows])),
+                    f"{np.average(is_inside[rows], weights=weights[rows]):.1%}",
                 ]
                 for rows in quarters
             ],
+            on_weights(weights),
         )
 
 

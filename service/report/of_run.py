@@ -1,15 +1,14 @@
 """One run's report, from its folder alone."""
 
-import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from topwork.finetune.errors import counted, listed
 from topwork.finetune.recipe import Recipe, flag
-from topwork.service.comparison import folder, verdict
+from topwork.service.comparison import folder
 from topwork.service.comparison.results import Glimpses, Mistake, Results
-from topwork.service.report import of_classes, of_methods, of_quantities
+from topwork.service.report import of_classes, of_methods, of_quantities, redaction
 from topwork.service.report.answers import answers
 from topwork.service.report.document import (
     Block,
@@ -26,14 +25,16 @@ from topwork.service.wording import quantity
 
 
 def document(run: Path, results: Results, *, no_examples: bool) -> Document:
-    glimpses = folder.read_glimpses(run)
+    glimpses, table = folder.read_glimpses(run), folder.read_predictions(run, results.best)
     if no_examples or results.recipe["no_examples"]:
-        results, glimpses.mistakes = _without_cells(results), []
-    task, table = results.task, folder.read_predictions(run, results.best)
+        aliases = redaction.aliases_for(results, table)
+        results = redaction.of_results(results, aliases)
+        table = redaction.of_predictions(table, aliases)
+        glimpses = redaction.of_glimpses(glimpses, aliases)
+    task = results.task
     of_target = of_classes if task.classes else of_quantities
     parts = {
         "Every method": of_methods.scoreboard(results),
-        "The refitted model": iter(verdict.on_the_refit(results)),
         "The backbones, ranked": of_methods.backbones(results),
         "The options that were searched": of_methods.sweeps(results),
         "Findings and notices": iter(results.notices),
@@ -106,16 +107,18 @@ def _mistakes(glimpses: Glimpses) -> Iterator[Block]:
 
 
 def _card(mistake: Mistake) -> Card:
-    def shown(value: object) -> str:
-        if isinstance(value, list):
-            return ", ".join(map(shown, value)) or "(none)"
-        return quantity(value) if isinstance(value, float) else str(value)
+    def shown(value: object, other: object) -> str:
+        if isinstance(value, float) and isinstance(other, float):
+            return quantity(value, value - other)
+        if isinstance(value, list) and isinstance(other, list):
+            return ", ".join(map(shown, value, other + value, strict=False)) or "(none)"
+        return str(value)
 
     sure = "" if mistake.confidence is None else f" ({mistake.confidence:.1%})"
     lines = [
         *mistake.cells.items(),
-        ("Labelled", shown(mistake.label)),
-        ("Predicted", shown(mistake.prediction) + sure),
+        ("Labelled", shown(mistake.label, mistake.prediction)),
+        ("Predicted", shown(mistake.prediction, mistake.label) + sure),
     ]
     return Card(mistake.place, lines, mistake.thumbnail)
 
@@ -132,17 +135,3 @@ def _maps(glimpses: Glimpses) -> Iterator[Block]:
         yield Chart(
             title, [Series(n, [p for group, p in rows if group == n], "dots") for n in names]
         )
-
-
-def _without_cells(results: Results) -> Results:
-    """Notices quote cells. Of what they quote, only the names of columns and classes may stay."""
-    names = sorted({*results.data.columns, *results.task.classes}, key=len, reverse=True)
-    quotation = re.compile(f'"({"|".join(map(re.escape, names))})"|"[^"]*"')
-
-    def blanked(text: str) -> str:
-        return quotation.sub(lambda match: match[0] if match[1] else '"…"', text)
-
-    findings = [f.model_copy(update={"evidence": blanked(f.evidence)}) for f in results.findings]
-    return results.model_copy(
-        update={"findings": findings, "notices": list(map(blanked, results.notices))}
-    )

@@ -16,20 +16,25 @@ def document(runs: Mapping[Path, Results]) -> Document:
     pairs, sentences = [], []
     for first, second in combinations(runs, 2):
         if not (found := pairing.between(second, first)):
-            sentences.append(f"{first} and {second} share no test rows with the same labels.")
+            sentences.append(f"{first} and {second} have no test rows that are provably the same.")
             continue
-        gain, metric, rows = found
+        gain, metric, rows, is_weighted = found
         ahead = second if gain.low > 0 else first if gain.high < 0 else None
         low, value, high = (amount(metric, each) for each in (gain.low, gain.value, gain.high))
         gained = f"{value} {unit(metric)}" + f" of {metrics.title(metric)}" * metrics.is_share(
             metric
         )
+        gained += " (weighted)" * is_weighted
         row = [f"{second} over {first}", gained, f"{low} to {high}", f"{rows:,}"]
         pairs.append(row)
         finding = f"{ahead} is better" if ahead else "The test cannot tell which is better"
         sentences.append(
             f"{finding}: {second} gains {gained} over {first} (95% interval {low} to {high})."
         )
+        if any(
+            (runs[r].metric, runs[r].weighted) != (metric, is_weighted) for r in (first, second)
+        ):
+            sentences.append("They were scored in different ways, and are paired in one.")
     header = ["Best model of", "Gain", "95% interval", "Shared test rows"]
     headline = "Paired on the test rows that they share" if pairs else "They cannot be paired"
     return Document(

@@ -112,8 +112,7 @@ def show_results(results: Results, folder: Path) -> None:
         say(sentence)
     is_folder = results.data.columns.get("path", "").startswith("not used: file names")
     new = "new-images/" if is_folder else "new.csv"
-    model = folder / refit.model if (refit := results.refit) and not refit.cut_short else folder
-    command = f"topwork predict {shlex.quote(str(model))} {new} --out labelled.csv"
+    command = f"topwork predict {shlex.quote(str(folder))} {new} --out labelled.csv"
     ending = f"\nReport: {folder / 'report.html'}\nNext: {command}"
     console().print(printable(ending), soft_wrap=True)  # Unbroken, to be copied.
 
@@ -138,7 +137,8 @@ def _searched(results: Results) -> list[str]:
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
-    say(f"{evaluation.method} on {counted(evaluation.rows, 'row')}:")
+    weighted = ", weighted" * evaluation.weighted
+    say(f"{evaluation.method} on {counted(evaluation.rows, 'row')}{weighted}:")
     width = max(len(metrics.title(metric)) for metric in evaluation.scores)
     for metric, score in evaluation.scores.items():
         name, value = metrics.title(metric), figure(metric, score.value)

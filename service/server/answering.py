@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -41,7 +41,7 @@ def warm_up(model: Model) -> None:
 def answer(model: Model, batch: Sequence[Question]) -> list[Answers | Exception]:
     """One that is at fault fails alone."""
     pipeline = model.pipeline
-    # How 01/02 or 1,234 is read depends on the rows beside it, which must not be a stranger's.
+    # The rows beside 01/02 or 1,234 can put it in doubt, so they must not be a stranger's.
     groups = [[each] for each in batch] if "table" in model.roles.modalities else [batch]
     try:
         selected = Selected.joined([pipeline.select(_examples(model, each)) for each in groups])
@@ -52,6 +52,8 @@ def answer(model: Model, batch: Sequence[Question]) -> list[Answers | Exception]
         wanted: model.tabulate(outputs, probabilities=wanted).to_pylist()
         for wanted in {question.probabilities for question in batch}
     }
+    for answers, row in product(tables.values(), outputs.truncated):
+        answers[row]["truncated"] = True
     starts = accumulate((len(question.rows) for question in batch), initial=0)
     return [
         tables[question.probabilities][start : start + len(question.rows)]

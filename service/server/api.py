@@ -170,7 +170,8 @@ def download_predictions(request: Request, job: str, method: str | None = None) 
         (file,) = desk.store.result(job).glob("predictions.*")
         name = f"{Path(found.data).stem}-labelled{file.suffix}"
         return FileResponse(file, filename=name)
-    file = desk.run_of(job) / run_folder.PREDICTIONS / f"{desk.model_of(job, method).name}.parquet"
+    name = desk.model_of(job, method or run_folder.read_results(desk.run_of(job)).tested).name
+    file = desk.run_of(job) / run_folder.PREDICTIONS / f"{name}.parquet"
     if not file.exists():
         raise Refusal(404, "This model learnt from the test rows, so it has no predictions.")
     return FileResponse(file, filename=f"test-{file.name}")

@@ -68,6 +68,6 @@ def test_a_model_with_a_damaged_file_is_refused(copied, name):
 
 def test_a_model_from_a_newer_format_is_refused(copied):
     manifest = json.loads((copied / "model.json").read_text())
-    (copied / "model.json").write_text(json.dumps(manifest | {"format": 2}))
+    (copied / "model.json").write_text(json.dumps(manifest | {"format": 99}))
     with pytest.raises(topwork.InputError, match="Upgrade Topwork"):
         topwork.load(copied)

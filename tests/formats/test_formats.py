@@ -20,9 +20,10 @@ from topwork.service.server.settings import Site
 from topwork.service.server.store import Store
 
 FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
-pytestmark = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 
 
+@each_format
 def test_its_models_predict_what_they_did(folder):
     expected = json.loads((folder / "expected.json").read_text())
     assert len(expected) >= 8
@@ -36,6 +37,7 @@ def test_its_models_predict_what_they_did(folder):
                 assert found[column].to_pylist() == values
 
 
+@each_format
 def test_its_run_is_scored_and_reported_again(folder, tmp_path):
     results = json.loads((folder / "run/results.json").read_text())
     report = topwork.report(folder / "run", out=tmp_path / "report.md")
@@ -44,6 +46,7 @@ def test_its_run_is_scored_and_reported_again(folder, tmp_path):
     assert (scored.method, scored.rows) == (results["best"], 6)
 
 
+@each_format
 def test_its_job_store_opens_with_its_jobs(folder, tmp_path):
     home = shutil.copytree(folder / "home", tmp_path / "home")
     with closing(sqlite3.connect(home / "jobs.sqlite")) as database:
@@ -55,7 +58,19 @@ def test_its_job_store_opens_with_its_jobs(folder, tmp_path):
     assert topwork.load(store.result(succeeded.id) / "run").method == "linear"
 
 
+@each_format
 def test_its_report_needs_no_pytorch(folder, tmp_path):
     code = "import sys, topwork; topwork.report(sys.argv[1], out=sys.argv[2]); print(*sys.modules)"
     command = [sys.executable, "-c", code, folder / "run", tmp_path / "report.html"]
     assert "torch" not in subprocess.check_output(command, text=True).split()
+
+
+def test_a_model_of_format_1_keeps_its_notation_its_rows_and_its_place_in_a_run():
+    folder = Path(__file__).parent / "1-released"
+    model = topwork.load(folder / "notation")
+    written, typed = ["02.11.2024", "1,234"], ["2024-02-11", 1.234]
+    assert model.predict([written]) == model.predict([typed])
+    assert topwork.load(folder / "run").digest != topwork.load(folder / "run/models/refit").digest
+    found = topwork.evaluate(folder / "label-sets", folder / "training.parquet", quiet=True)
+    assert (found.trained_on, found.rows) == (48, 12)
+    assert not [notice for notice in found.notices if "Never trained on" in notice]

@@ -20,7 +20,7 @@ MINILM = catalogue.CATALOGUE[0].name
 
 def test_candidates_are_ranked_and_one_that_is_missing_is_skipped(train, tiny_text_backbone):
     names = [tiny_text_backbone, "no such/model", MINILM]
-    run = train(samples.texts(), backbone=names, methods="probe")
+    run = train(samples.texts(), backbone=names, methods="probe", validation_share=0.5)
     first, second = run.results.setup.rankings["backbone"]
     assert (first.name, second.name) == (MINILM, tiny_text_backbone)
     assert first.score == run.results.scored["probe"].validation["accuracy"] > second.score

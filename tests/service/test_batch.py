@@ -139,10 +139,10 @@ def test_json_values_of_mixed_types_are_written_as_they_were(model, tmp_path):
     assert [row["late"] for row in written] == [None] * 119 + [7]
 
 
-def test_a_date_is_read_as_a_far_part_of_its_file_shows(train, tmp_path):
+def test_where_training_showed_no_order_a_far_part_of_the_file_does(train, tmp_path):
     houses = samples.houses()
-    model = train(houses, label="price", methods="linear", date_order="month-first").load()
-    days = ["02/03/2024"] * 50 + ["25/03/2024"]
+    model = train(houses, label="price", methods="linear").load()
+    days = ["02/03/2024"] * 9_000 + ["25/03/2024", "26/03/2024"]
     (tmp_path / "new.csv").write_text("area,town,sold\n" + "".join(f"90,Ayr,{d}\n" for d in days))
     (expected,) = model.predict([{"area": 90, "town": "Ayr", "sold": "2024-03-02"}])
     table = topwork.predict(model, tmp_path / "new.csv", quiet=True)

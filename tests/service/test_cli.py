@@ -51,7 +51,7 @@ def test_the_demo_tells_the_whole_story_and_labels_new_tickets(topwork):
     assert "Next: topwork predict run " in out
     assert "full: " in err
     results = json.loads(Path("run/results.json").read_text())
-    assert results["format"] == 1
+    assert results["format"] == 2
     assert results["versions"].keys() >= {"topwork", "torch", "transformers"}
     assert results["differences"].keys() == {"pretraining", "fine-tuning"}
     assert all(sentence in out for sentence in results["verdict"])

@@ -38,7 +38,8 @@ def test_copies_and_near_copies_of_training_rows(train):
     texts[600:615] = [*texts[:5], *(f"{text} again" for text in texts[5:15])]
     data = pa.table({"text": texts, "label": [*"ab"] * 350})
     found = findings(train(data[:600], test=data[600:], methods="linear"))
-    assert "5 exactly and 10 nearly" in found["overlap"]
+    assert found["overlap"].startswith("10 of 95 test rows nearly repeat")
+    assert "row 6 matches row 6 of" in found["overlap"]
 
 
 def test_a_recompressed_image_is_a_near_copy(train):
@@ -49,7 +50,10 @@ def test_a_recompressed_image_is_a_near_copy(train):
     ]
     files = [*map(samples.encoded, pictures), *(samples.encoded(p, "JPEG") for p in pictures[:4])]
     data = pa.table({"image": files, "label": [*"ab"] * 42})
-    assert ": 4 nearly" in findings(train(data[:60], test=data[60:], methods="knn"))["overlap"]
+    assert (
+        "4 of 24 test rows nearly"
+        in findings(train(data[:60], test=data[60:], methods="knn"))["overlap"]
+    )
 
 
 def test_shift_in_a_run_and_in_evaluate(train):

@@ -13,11 +13,12 @@ CONFUSED = samples.texts(40, seed=3, labels=["garden", "money", "money"])
 
 
 def test_repeats_tell_the_splits_luck_from_the_trainings(train):
-    results = train(samples.houses(), label="price", methods="linear,mlp", repeats=3).results
+    options = {"label": "price", "random_split": True}
+    results = train(samples.houses(), methods="linear,mlp", repeats=3, **options).results
     linear, mlp = (results.repeats[name] for name in ("linear", "mlp"))
     assert linear.seeds == [results.scored["linear"].test["r2"].value] * 3
     assert len(set(linear.splits)) == len(set(mlp.seeds)) == 3
-    other = train(samples.houses(), label="price", methods="linear", seed=2).results
+    other = train(samples.houses(), methods="linear", seed=2, **options).results
     assert linear.splits[2] == other.scored["linear"].test["r2"].value
     assert "another split" in results.verdict[-1]
 

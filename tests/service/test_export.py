@@ -36,7 +36,9 @@ def test_a_text_export_gives_the_models_probabilities(text_run, tmp_path, form, 
     topwork.export(text_run.folder / "models" / method, format=form, out=tmp_path / "out")
     names, chances, _ = example_gives(tmp_path / "out", TEXTS)
     assert names == text_run.load().classes
-    np.testing.assert_allclose(chances, text_run.load(method).predict_proba(TEXTS), atol=1e-3)
+    with pytest.warns(UserWarning, match="Truncated 1 text"):
+        expected = text_run.load(method).predict_proba(TEXTS)
+    np.testing.assert_allclose(chances, expected, atol=1e-3)
 
 
 def test_transformers_loads_the_encoder_and_the_label_names(train, tmp_path):

@@ -16,7 +16,8 @@ def test_a_refit_is_a_fit_to_both_parts_with_the_chosen_settings_and_rule(train)
     direct = train(both, validation=VALIDATION, test=TEST, methods="linear", **chosen).load()
     refit = run.load("refit")
     np.testing.assert_allclose(refit.network.head.weight, direct.network.head.weight, atol=1e-5)
-    assert refit.task == run.load().task != direct.task
+    assert refit.task == run.load("linear").task != direct.task
+    assert topwork.load(run).digest == run.load().digest == refit.digest
     assert run.results.refit.rows == len(both)
     score = accuracy_score(TEST["label"], refit.predict(TEST))
     assert run.results.refit.test["accuracy"].value == pytest.approx(score)
@@ -47,4 +48,4 @@ def test_a_refit_on_all_rows_shows_the_earlier_score_as_such(train):
     assert refit.test == run.results.scored["knn"].test
     for page in "report.md", "models/refit/README.md":
         assert "The earlier model scored" in (run.folder / page).read_text()
-    assert any(f.kind == "overlap" for f in topwork.evaluate(model, TEST, quiet=True).findings)
+    assert topwork.evaluate(run, TEST, include_trained=True, quiet=True).trained_on == len(TEST)

@@ -126,7 +126,7 @@ def test_no_examples_keeps_cells_out_of_the_report_and_no_model_card_has_any(tra
 
 
 def test_runs_are_paired_where_they_share_test_rows(browser, train, tmp_path):
-    options = {"label": "price", "methods": "linear"}
+    options = {"label": "price", "methods": "linear", "random_split": True}
     whole = train(samples.houses(), **options)
     less = train(samples.houses(), ignore="town", **options)
     other = train(samples.houses(seed=1), **options)
@@ -137,7 +137,7 @@ def test_runs_are_paired_where_they_share_test_rows(browser, train, tmp_path):
     )
     said = page.locator(".answers").inner_text()
     assert f"{whole.folder} is better: {whole.folder} gains {gain:.3f}" in said
-    assert said.count("share no test rows") == 2
+    assert said.count("have no test rows") == 2
 
 
 def test_equal_rows_are_all_paired(train):
@@ -172,7 +172,7 @@ def test_a_thousand_classes_make_a_small_page(train):
 def test_the_calibration_error_is_the_mean_gap_over_equal_bins():
     stated = np.linspace(0.5, 1, 30_000)
     happened = np.random.default_rng(0).random(30_000) < stated - 0.1
-    points, error = of_classes.reliability(stated, happened)
+    points, error = of_classes.reliability(stated, happened, np.ones(30_000))
     assert (len(points), error) == (15, pytest.approx(0.1, abs=0.01))
 
 

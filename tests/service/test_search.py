@@ -62,5 +62,5 @@ def test_a_bad_search_is_refused_before_training(train, options, message):
 
 
 def test_a_backbones_learning_rate_does_not_weaken_the_baseline(train):
-    run = train(samples.texts(), methods="mlp,probe", learning_rate=1e-7, epochs=10)
+    run = train(samples.texts(), methods="mlp,top", learning_rate=1e-7, epochs=10)
     assert run.results.scored["mlp"].validation["accuracy"] > 0.9

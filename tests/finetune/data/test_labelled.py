@@ -90,7 +90,8 @@ def test_time_holds_out_the_newest_rows():
 def test_any_split_by_time_is_complete_keeps_groups_and_never_trains_on_the_future(rows):
     times, groups = np.array(rows).T
     try:
-        split = make_split(0 * times, groups, np.full(len(rows), ""), topwork.Recipe(), 1.0 * times)
+        parts = np.full(len(rows), "")
+        split = make_split(0 * times, groups, parts, groups, topwork.Recipe(), 1.0 * times)
     except topwork.InputError:
         reject()
     assert all(map(len, split))
@@ -145,10 +146,10 @@ def test_copies_and_groups_stay_on_one_side():
 def test_a_given_split_is_used_as_given_and_its_overlap_reported():
     plan = planned(TABLE, validation=samples.texts(2, seed=1), test=TABLE[:4])
     assert (plan.rows.train, plan.rows.validation, plan.rows.test) == (COUNT, 6, 4)
-    assert any("same input as 4 test rows" in notice for notice in plan.notices)
+    assert any("Every test row repeats" in notice for notice in plan.notices)
     held = samples.texts(2, seed=1)
     (overlap,) = planned(TABLE, validation=held, test=held).notices
-    assert "validation rows have the same input as 6 test rows" in overlap
+    assert "Every test row repeats" in overlap
 
 
 def test_the_shares_are_kept_in_every_class():
@@ -168,7 +169,9 @@ def test_a_class_with_one_row_is_trained_on_and_named():
 def test_any_split_is_complete_and_keeps_groups_together_and_trains_every_class(rows, seed):
     strata, groups = np.array(rows).T
     assume(len(set(groups)) >= len(set(strata)) + 2 + len(rows) // 5)
-    split = make_split(strata, groups, np.full(len(rows), ""), topwork.Recipe(seed=seed))
+    split = make_split(
+        strata, groups, np.full(len(rows), ""), groups % 9, topwork.Recipe(seed=seed)
+    )
     assert all(map(len, split))
     assert sorted(np.concatenate(split)) == list(range(len(rows)))
     assert sum(len(set(groups[part])) for part in split) == len(set(groups))

@@ -9,14 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from topwork import InputError
-from topwork.finetune.data import dates, numbers
-from topwork.finetune.examples import Examples, Notation
+from topwork import InputError, Recipe
+from topwork.finetune.data import parsers
+from topwork.finetune.examples import Examples
 
 
-def read(reader, cells, separator=",", notation=None, **others):
+def read(kind, cells, separator=",", options=None, **others):
+    """As a training file."""
     examples = replace(Examples.of("a.csv", pa.table({"x": cells, **others})), separator=separator)
-    return reader.read(examples, "x", notation or Notation())
+    return parsers.fit(examples, {"x": kind}, Recipe(**options or {}))["x"].read(examples, "x")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def read(reader, cells, separator=",", notation=None, **others):
 )
 @pytest.mark.parametrize("separator", ",;")
 def test_numbers_are_read_in_any_notation(cells, separator):
-    values, is_unreadable = read(numbers, [*cells, "NA", "", "about 3"], separator)
+    values, is_unreadable = read("number", [*cells, "NA", "", "about 3"], separator)
     np.testing.assert_array_equal(values, [1234.5, -0.25, 1000, np.nan, np.nan, np.nan])
     assert is_unreadable.tolist() == [False] * 5 + [True]
 
@@ -43,16 +44,16 @@ def test_numbers_are_read_in_any_notation(cells, separator):
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1), st.sampled_from([",.", ".,", " ,"]))
 def test_any_amount_is_read_back(cents, marks):
     cells = [f"{amount / 100:,.2f}".translate(str.maketrans(",.", marks)) for amount in cents]
-    assert read(numbers, cells, ";").values.tolist() == [amount / 100 for amount in cents]
+    assert read("number", cells, ";").values.tolist() == [amount / 100 for amount in cents]
 
 
 def test_an_ambiguous_mark_is_settled_by_the_file_or_else_refused():
-    assert read(numbers, ["1.234"]).values == [1.234]
-    assert read(numbers, ["1,234"]).values == [1234]
-    assert read(numbers, ["1.234"], ";", other=["2,5"]).values == [1234]
-    assert read(numbers, ["1,234"], ";", Notation(";", "comma")).values == [1.234]
+    assert read("number", ["1.234"]).values == [1.234]
+    assert read("number", ["1,234"]).values == [1234]
+    assert read("number", ["1.234"], ";", other=["2,5"]).values == [1234]
+    assert read("number", ["1,234"], ";", {"decimal": "comma"}).values == [1.234]
     with pytest.raises(InputError, match=r'"x" is "1,234" in a.csv \(row 2\).*--decimal'):
-        read(numbers, ["7", "1,234"], ";", Notation(",", "point"))
+        read("number", ["7", "1,234"], ";")
 
 
 FORMS = ["%Y-%m-%d", "%Y/%m/%d", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y", "%m/%d/%y", "%d.%m.%Y"]
@@ -64,7 +65,7 @@ FORMS += ["%d-%b-%y", "%d %B %Y", "%b %d, %Y", "%A, %B %d, %Y"]
 def test_dates_are_read_in_any_spelling(form, clock):
     time = (15, 30) if clock else ()
     moments = [datetime(2024, 2, day, *time, tzinfo=UTC) for day in (1, 28)]
-    values, is_unreadable = read(dates, [m.strftime(form + clock) for m in moments] + ["", "soon"])
+    values, is_unreadable = read("date", [m.strftime(form + clock) for m in moments] + ["", "soon"])
     assert values[:2].tolist() == [moment.timestamp() for moment in moments]
     assert is_unreadable.tolist() == [False, False, False, True]
 
@@ -77,27 +78,27 @@ def test_one_moment_is_the_same_in_any_zone_and_type():
         "2024-02-02T01:00+02:00",
         "Thu, 01 Feb 2024 18:00:00 -0500",
     ):
-        assert read(dates, [cell]).values == pytest.approx([moment.timestamp()], abs=0.01)
+        assert read("date", [cell]).values == pytest.approx([moment.timestamp()], abs=0.01)
 
 
-def test_an_ambiguous_date_is_settled_by_the_file_or_by_training_or_else_refused():
-    february = read(dates, ["2024-02-01"]).values
-    assert read(dates, ["01/02/2024"], other=["13/02/2024"]).values == february
-    assert (
-        read(dates, ["02/01/2024"], notation=Notation(date_order="month-first")).values == february
-    )
+def test_an_ambiguous_date_is_settled_by_the_file_or_by_an_option_or_else_refused():
+    february = read("date", ["2024-02-01"]).values
+    assert read("date", ["01/02/2024"], other=["13/02/2024"]).values == february
+    assert read("date", ["02/01/2024"], options={"date_order": "month-first"}).values == february
     with pytest.raises(InputError, match=r'"01/02/2024".*--date-order'):
-        read(dates, ["01/01/2024", "01/02/2024"])
+        read("date", ["01/01/2024", "01/02/2024"])
 
 
 def test_no_other_column_turns_a_point_into_a_thousands_mark_between_commas():
-    assert read(numbers, ["2.125"], sizes=["38,40"]).values == [2.125]
+    assert read("number", ["2.125"], sizes=["38,40"]).values == [2.125]
 
 
 def test_months_and_named_zones_are_read():
     assert (
         read(
-            dates, ["02.2024", "02/01/2024 00:00 UTC", "2024-02-01 12:00 AM PST"], a=["1/31/24"] * 3
+            "date",
+            ["02.2024", "02/01/2024 00:00 UTC", "2024-02-01 12:00 AM PST"],
+            a=["1/31/24"] * 3,
         ).values.tolist()
         == [datetime(2024, 2, 1, tzinfo=UTC).timestamp()] * 3
     )
@@ -108,4 +109,4 @@ def test_months_and_named_zones_are_read():
 )
 def test_dates_that_contradict_each_other_or_hide_their_year_are_refused(cells):
     with pytest.raises(InputError, match="do not settle"):
-        read(dates, cells)
+        read("date", cells)

@@ -30,7 +30,9 @@ def test_rare_and_unseen_categories_share_a_place(most_dense, monkeypatch):
 
 def test_the_weekday_and_the_season_are_linear_in_a_dates_features():
     days = np.arange(800)
-    dates = pa.array((np.datetime64("2022-01-03") + days).astype("datetime64[us]"))
+    dates = pa.array(
+        (np.datetime64("2022-01-03") + days.astype("timedelta64[D]")).astype("datetime64[us]")
+    )
     features, wanted = encoded(dates, dates), (days % 7 > 4) + np.cos(days / 365.25 * 2 * np.pi)
     assert features @ np.linalg.lstsq(features, wanted)[0] == pytest.approx(wanted, abs=0.05)
 

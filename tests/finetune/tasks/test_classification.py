@@ -16,7 +16,9 @@ def test_metrics_match_scikit_learn(rows):
     truth, decided, weights = np.array(rows).T
     ours = TASK.metrics(truth, decided, weights[None])
     assert ours["accuracy"] == pytest.approx(accuracy_score(truth, decided, sample_weight=weights))
-    expected = f1_score(truth, decided, average="macro", sample_weight=weights)
+    expected = f1_score(
+        truth, decided, labels=np.unique(truth), average="macro", sample_weight=weights
+    )
     assert ours["macro_f1"] == pytest.approx(expected)
     expected = recall_score(
         truth, decided, labels=np.unique(truth), average="macro", sample_weight=weights

@@ -36,10 +36,10 @@ def test_overload_is_refused_and_the_rest_are_answered(folder):
 
 def test_one_clients_dates_do_not_settle_anothers(folder):
     model = topwork.load(folder)
-    dates = "01/02/2024", "25/02/2024", "half of \ud83d"
+    dates = "01/02/2024", "25/02/2024", "26/02/2024", "half of \ud83d"
     batch = [Question([HOUSE | {"sold": date}], False) for date in dates]
-    unclear, clear, unreadable = answering.answer(model, batch)
-    assert isinstance(unclear, topwork.InputError)
+    unclear, clear, _, unreadable = answering.answer(model, batch)
+    assert "could have the day or the month first" in unclear[0]["error"]
     assert clear[0]["prediction"] == pytest.approx(model.predict([HOUSE | {"sold": "2024-02-25"}]))
     assert unreadable[0]["error"] == '"sold" is not a date'
 
