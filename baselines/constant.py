@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
-from topwork.finetune.encoding.bags import Matrix
+from topwork.finetune.backbones.tensors import Matrix
 from topwork.finetune.encoding.inputs import Settings
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
-from topwork.finetune.network import Head, Network
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.models.network import Head, Network
 from topwork.finetune.tasks import Task
-from topwork.finetune.trials import Choice
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fitted import Fitted
 
 
 class Constant(Head):
@@ -29,9 +26,10 @@ def build(task: Task, settings: Settings) -> Head:
     return Constant(outputs=task.width, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
-    preprocessor, inputs = features.raw(split)
-    head = Constant(task.width)
-    head.output = features.lesson(inputs, split, task, settled).constant_output()
+def fit(context: FitContext) -> Fitted:
+    split = context.split
+    preprocessor, inputs = context.features.raw(split)
+    head = Constant(context.task.width)
+    head.output = context.data(inputs).constant_output()
     outputs = head.output.expand(len(split.validation), -1)
     return Fitted(preprocessor, Network(None, head), outputs, needs_calibration=False)

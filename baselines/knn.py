@@ -6,21 +6,18 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from topwork.finetune import deadline
-from topwork.finetune.encoding.bags import Matrix, Sparse, squared_norms
+from topwork.finetune.backbones.tensors import Matrix, Sparse, squared_norms
+from topwork.finetune.core.budget import UNLIMITED, Budget, now
+from topwork.finetune.core.events import tracked
 from topwork.finetune.encoding.inputs import Settings
-from topwork.finetune.events import tracked
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted, Search
-from topwork.finetune.network import Head, Network
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task, Truth
-from topwork.finetune.trials import Choice
+from topwork.finetune.models.network import Head, Network
+from topwork.finetune.tasks import Targets, Task
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fitted import Fitted, Search
 
 NEIGHBOURS = (1, 3, 5, 10, 20, 30, 50, 100)
 DISTANCES = ("cosine", "euclidean")
-MOST_NUMBERS_AT_ONCE = 2**22
+MAX_NUMBERS_AT_ONCE = 2**22
 TYPES = (torch.int64, torch.bool, torch.float32)
 
 
@@ -30,10 +27,10 @@ class Neighbours(Head):
     targets: Tensor
     weights: Tensor
 
-    def __init__(self, task: Task, rows: Matrix, truth: Truth, k: int, distance: str) -> None:
+    def __init__(self, task: Task, rows: Matrix, truth: Targets, k: int, distance: str) -> None:
         super().__init__()
         self.task, self.k, self.distance, self.width = task, k, distance, rows.shape[1]
-        self.register_buffer("targets", truth.targets)
+        self.register_buffer("targets", truth.values)
         self.register_buffer("weights", truth.weights)
         parts = {"values": rows} if isinstance(rows, Tensor) else rows._asdict()
         for name in "columns", "values", "offsets":
@@ -65,14 +62,16 @@ class Neighbours(Head):
     def forward(self, features: Matrix) -> Tensor:
         return self.vote(*self.nearest(features, self.k, self.distance))
 
-    def nearest(self, features: Matrix, k: int, distance: str) -> tuple[Tensor, Tensor]:
+    def nearest(
+        self, features: Matrix, k: int, distance: str, budget: Budget = UNLIMITED
+    ) -> tuple[Tensor, Tensor]:
         """The distances and places of each row's k nearest stored rows, nearest first."""
         stored, stored_norms = self._stored
-        found, began = [], deadline.now()
-        step = max(16, MOST_NUMBERS_AT_ONCE // max(stored.shape))
+        found, began = [], now()
+        step = max(16, MAX_NUMBERS_AT_ONCE // max(stored.shape))
         for start in range(0, features.shape[0], step):
-            pace = (deadline.now() - began) / (start + 4 * step)  # The first rows are the slowest.
-            deadline.check(pace * (features.shape[0] - start))
+            pace = (now() - began) / (start + 4 * step)  # The first rows are the slowest.
+            budget.check(pace * (features.shape[0] - start))
             rows = _dense_rows(features, start, start + step).to(stored_norms.dtype)
             products = (stored @ rows.T.contiguous()).T
             norms = squared_norms(rows)[:, None]
@@ -107,26 +106,27 @@ def build(task: Task, settings: Settings) -> Head:
         rows = Sparse(columns, torch.empty(nonzeros), offsets, width)
     targets = torch.empty(settings["targets"]["shape"], dtype=TYPES[settings["targets"]["type"]])
     return Neighbours(
-        task, rows, Truth(targets, torch.empty(count)), settings["k"], settings["distance"]
+        task, rows, Targets(targets, torch.empty(count)), settings["k"], settings["distance"]
     )
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
-    preprocessor, inputs = features.raw(split)
-    lesson = features.lesson(inputs, split, task, settled)
-    train, validation = lesson.matrices(features.hardware)
-    head = Neighbours(task, train, lesson.training, 1, DISTANCES[0])
-    head.to(features.hardware.device)
+def fit(context: FitContext) -> Fitted:
+    split = context.split
+    preprocessor, inputs = context.features.raw(split)
+    data = context.data(inputs)
+    train, validation = data.matrices(context.hardware)
+    head = Neighbours(context.task, train, data.training, 1, DISTANCES[0])
+    head.to(context.hardware.device)
     rows = len(split.train)
-    options = [min(k, rows) for k in lesson.options("k", [k for k in NEIGHBOURS if k <= rows])]
+    options = [min(k, rows) for k in context.candidates("k", [k for k in NEIGHBOURS if k <= rows])]
     nearest = {
-        distance: head.nearest(validation, max(options), distance)
-        for distance in tracked("searching", lesson.options("distance", DISTANCES))
+        distance: head.nearest(validation, max(options), distance, context.budget)
+        for distance in tracked("searching", context.candidates("distance", DISTANCES))
     }
     search = Search()
     for k, (distance, (distances, places)) in product(options, nearest.items()):
         tried = head.vote(distances[:, :k], places[:, :k]).cpu()
-        if search.add({"k": k, "distance": distance}, lesson.judge(tried)):
+        if search.add({"k": k, "distance": distance}, data.validation_score(tried)):
             head.k, head.distance, outputs = k, distance, tried
     return Fitted(preprocessor, Network(None, head), outputs, search)
 

@@ -5,26 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from topwork.finetune import deadline
-from topwork.finetune.encoding.bags import Matrix
-from topwork.finetune.encoding.inputs import Settings
-from topwork.finetune.encoding.rows import as_scipy, spread_of
-from topwork.finetune.errors import InputError
-from topwork.finetune.events import tracked
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted, Search
-from topwork.finetune.network import Head, Network
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.backbones.tensors import Matrix, as_array, to_device
+from topwork.finetune.core.errors import InputError
+from topwork.finetune.core.events import tracked
+from topwork.finetune.encoding.inputs import Batch, Settings
+from topwork.finetune.encoding.rows import spread_of
+from topwork.finetune.models.network import Head, Network
 from topwork.finetune.tasks import Task
-from topwork.finetune.training.lesson import Lesson
-from topwork.finetune.trials import Choice
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fit_data import FitData
+from topwork.finetune.training.fitted import Fitted, Search
 
 LEAVES = (6, 31)
-MOST_ROUNDS = 2_000
-MOST_TREES = 30_000
+MAX_ROUNDS = 2_000
+MAX_TREES = 30_000
 """A round grows one tree for each output."""
 PATIENCE = 50
 SETTINGS = {
@@ -60,7 +57,7 @@ class Trees(Head):
         return lightgbm.Booster(model_str=self.text.cpu().numpy().tobytes().decode())
 
     def forward(self, features: Matrix) -> Tensor:
-        sums = self._booster.predict(_for_lightgbm(features), raw_score=True)
+        sums = self._booster.predict(_for_lightgbm(as_array(features)), raw_score=True)
         return self.start + torch.from_numpy(sums).to(self.start).view(-1, len(self.start))
 
 
@@ -68,26 +65,27 @@ def build(task: Task, settings: Settings) -> Head:
     return Trees(outputs=task.width, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
-    preprocessor, inputs = features.raw(split, only=["table"])
-    lesson, search = features.lesson(inputs, split, task, settled), Search()
+def fit(context: FitContext) -> Fitted:
+    split = context.split
+    preprocessor, inputs = context.features.raw(split, only=["table"])
+    data, search = context.data(inputs), Search()
     if not spread_of(inputs, split.train):
         raise InputError("its columns are the same in every row")
-    for leaves in tracked("growing", lesson.options("leaves", LEAVES)):
-        tried, rounds = _grow(lesson, leaves, recipe.seed)
-        search.is_cut_short = deadline.left() < 0
-        outputs = tried(inputs.batch(split.validation))
-        if search.add({"leaves": leaves, "rounds": rounds}, lesson.judge(outputs)):
+    for leaves in tracked("growing", context.candidates("leaves", LEAVES)):
+        tried, rounds = _grow(data, leaves, context)
+        search.is_cut_short = context.budget.left < 0
+        outputs = tried(to_device(inputs.batch(split.validation), torch.device("cpu")))
+        if search.add({"leaves": leaves, "rounds": rounds}, data.validation_score(outputs)):
             best = Fitted(preprocessor, Network(None, tried), outputs, search)
         if search.is_cut_short:
             break
     return best
 
 
-def _grow(lesson: Lesson, leaves: int, seed: int) -> tuple[Trees, int]:
+def _grow(data: FitData, leaves: int, context: FitContext) -> tuple[Trees, int]:
     import lightgbm
 
-    task, (targets, weights), start = lesson.task, lesson.training, lesson.constant_output()
+    task, (targets, weights), start = data.task, data.training, data.constant_output()
 
     def outputs_at(sums: np.ndarray) -> Tensor:
         return start + torch.from_numpy(sums).float().reshape(-1, task.width)
@@ -99,20 +97,29 @@ def _grow(lesson: Lesson, leaves: int, seed: int) -> tuple[Trees, int]:
         return gradient.squeeze(1).numpy(), curvature.squeeze(1).numpy()
 
     def held_out_loss(sums: np.ndarray, _: object) -> tuple[str, float, bool]:
-        return "loss", task.held_out_loss(outputs_at(sums), lesson.validation), False
+        return "loss", task.held_out_loss(outputs_at(sums), data.validation), False
 
     def stop_in_time(state: Any) -> None:
-        if deadline.left() < 0:
+        if context.budget.left < 0:
             raise lightgbm.EarlyStopException(state.iteration, state.evaluation_result_list)
 
-    most = min(MOST_ROUNDS, max(PATIENCE, MOST_TREES // task.width))
-    stops = [] if "rounds" in lesson.settled else [lightgbm.early_stopping(PATIENCE, verbose=False)]
-    train, validation = (_for_lightgbm(lesson.inputs.batch(rows)) for rows in lesson.split[:2])
-    own = {"objective": slopes, "num_class": task.width, "num_leaves": leaves, "seed": seed % 2**31}
+    most = min(MAX_ROUNDS, max(PATIENCE, MAX_TREES // task.width))
+    stops = (
+        []
+        if "rounds" in context.fixed_params
+        else [lightgbm.early_stopping(PATIENCE, verbose=False)]
+    )
+    train, validation = (_for_lightgbm(data.inputs.batch(rows)) for rows in data.split[:2])
+    own = {
+        "objective": slopes,
+        "num_class": task.width,
+        "num_leaves": leaves,
+        "seed": context.recipe.seed % 2**31,
+    }
     booster = lightgbm.train(
         SETTINGS | own | {"min_data_in_leaf": min(20, 1 + len(targets) // 50)},
         train_set := lightgbm.Dataset(train),
-        num_boost_round=int(lesson.settled.get("rounds", most)),
+        num_boost_round=int(context.fixed_params.get("rounds", most)),
         valid_sets=[train_set.create_valid(validation)],
         feval=held_out_loss,
         callbacks=[*stops, stop_in_time],
@@ -123,9 +130,6 @@ def _grow(lesson: Lesson, leaves: int, seed: int) -> tuple[Trees, int]:
     return trees, booster.best_iteration or booster.current_iteration()
 
 
-def _for_lightgbm(features: Matrix) -> Any:
-    from scipy.sparse import csr_matrix
-
-    return (
-        features.cpu().numpy() if isinstance(features, Tensor) else csr_matrix(as_scipy(features))
-    )
+def _for_lightgbm(features: Batch) -> Batch:
+    """It takes SciPy's matrices, but not its arrays."""
+    return sparse.csr_matrix(features) if sparse.issparse(features) else features

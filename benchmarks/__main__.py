@@ -8,7 +8,7 @@ from statistics import mean
 from benchmarks import converted, generated, measure
 from benchmarks.contests import ON_GENERATED_DATA, ON_REAL_DATA, TIMM, Contest
 from benchmarks.measure import Measurement
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.backbones.hardware import Hardware
 
 CONTESTS = ON_REAL_DATA | ON_GENERATED_DATA
 

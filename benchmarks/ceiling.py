@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from topwork.finetune.data import labelled
-from topwork.finetune.encoding.inputs import Noise
-from topwork.finetune.features import Features
-from topwork.finetune.hardware import HALF_TYPES, Hardware
+from topwork.finetune.backbones.hardware import HALF_TYPES, Hardware
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.encoding.inputs import Augmentation
+from topwork.finetune.features import dataset
+from topwork.finetune.features.features import Features
 from topwork.finetune.methods.fine_tuning import plan
-from topwork.finetune.network import LinearHead, Network
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.models.network import LinearHead, Network
 from topwork.finetune.training.batching import shuffled
-from topwork.finetune.training.stepper import Stepper
+from topwork.finetune.training.step import TrainStep
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 8
 
@@ -43,7 +43,7 @@ def product_rate(side: int, hardware: Hardware) -> float:
 
 def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
     """The operations that PyTorch counts, which leave out fused attention, over whole steps."""
-    data = labelled.prepare(path, recipe)
+    data = dataset.prepare(path, recipe)
     features = Features(data.examples, data.roles, recipe, hardware)
     encoders, _, inputs = features.pretrained(data.split)
     ((modality, backbone),) = encoders.backbones.items()
@@ -55,12 +55,12 @@ def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
     batches = shuffled(inputs, data.split.train, schedule.batch_size, np.random.default_rng(0))
 
     def take(steps: int) -> None:
-        noise = Noise(np.random.default_rng(0), augment=False)
+        noise = Augmentation(np.random.default_rng(0), augment=False)
         for rows in batches[:steps]:
-            stepper.step(inputs, truth, rows, noise)
+            train_step.step(inputs, truth, rows, noise)
 
     with backbone.prepared_to_train(inputs.parts[modality], hardware):
-        stepper = Stepper(network, data.task.loss, schedule, recipe, hardware, {})
+        train_step = TrainStep(network, data.task.loss, schedule, recipe, hardware, {})
         take(WARM_UP_STEPS)
         started = time.perf_counter()
         take(TIMED_STEPS)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from topwork.finetune.tasks import Classification, Regression, Truth
-from topwork.service.comparison.intervals import Graded, paired_interval, score_intervals
-from topwork.service.comparison.results import Interval
+from topwork.finetune.tasks import Classification, Regression, Targets
+from topwork.service.evaluation.intervals import Predictions, paired_interval, score_intervals
+from topwork.service.results import Interval
 
 ACCURACIES = np.linspace(0.6, 0.95, 36)
 CLASS_SHARES = np.array([0.4, 0.25, 0.2, 0.1, 0.05])
@@ -16,13 +16,13 @@ Trial = Callable[[np.random.Generator, int, float], tuple[Interval, float]]
 """From the rows and how good the model is, to an interval and the value that it should hold."""
 
 
-def graded(is_right: np.ndarray, targets: np.ndarray | None = None) -> Graded:
+def graded(is_right: np.ndarray, targets: np.ndarray | None = None) -> Predictions:
     """A model that takes each class for the next when it is wrong."""
     rows, names = np.arange(len(is_right)), "ab" if targets is None else "abcde"
     targets = rows % 2 if targets is None else targets
-    truth = Truth(torch.from_numpy(targets), torch.ones(len(rows)))
+    truth = Targets(torch.from_numpy(targets), torch.ones(len(rows)))
     decisions = (targets + ~is_right) % len(names)
-    return Graded(Classification("accuracy", names), truth, decisions, rows)
+    return Predictions(Classification("accuracy", names), truth, decisions, rows)
 
 
 def accuracy(rng: np.random.Generator, rows: int, level: float) -> tuple[Interval, float]:
@@ -52,8 +52,8 @@ def macro_f1(rng: np.random.Generator, rows: int, level: float) -> tuple[Interva
 def r2(rng: np.random.Generator, rows: int, level: float) -> tuple[Interval, float]:
     said = rng.normal(0, level**0.5, (rows, 1))
     true = torch.from_numpy(said + rng.normal(0, (1 - level) ** 0.5, (rows, 1)))
-    truth, decisions = Truth(true, torch.ones(rows)), np.stack([said] * 3, axis=1)
-    return score_intervals(Graded(Regression("r2", "y"), truth, decisions, np.arange(rows)))[
+    truth, decisions = Targets(true, torch.ones(rows)), np.stack([said] * 3, axis=1)
+    return score_intervals(Predictions(Regression("r2", "y"), truth, decisions, np.arange(rows)))[
         "r2"
     ], level
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import measure
-from topwork.finetune.data import sources
+from topwork.finetune.data.readers import sources
 
 ROWS_OF_A_CLASS, SPARE_ROWS_SCORED = 10, 600
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import converted, generated, measure
-from topwork.service.comparison.results import Results
+from topwork.service.results import Results
 
 KINDS = {
     "texts": (generated.write_texts, 100_000, "slim-minilm"),

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import topwork
-from topwork.finetune.data import sources
+from topwork.finetune.data.readers import sources
 
 TEXTS, ROWS_READ = 700, 1_000_000
 

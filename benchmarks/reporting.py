@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from unittest.mock import patch
 
-from topwork.service.cli import main as topwork
+import topwork
 
 STEPS = [
-    "topwork.finetune.data.summary.Summary.of",
-    "topwork.service.diagnosis.diagnose",
-    "topwork.service.comparison.glimpses.write",
+    "topwork.finetune.data.profile.DataProfile.of",
+    "topwork.service.evaluation.findings.diagnose",
+    "topwork.service.evaluation.report_samples.write",
     "topwork.service.report.writing.finish",
 ]
 

@@ -15,7 +15,7 @@ import pyarrow.csv
 
 import topwork
 from benchmarks import converted, measure
-from topwork.finetune.data import sources
+from topwork.finetune.data.readers import sources
 
 METHODS = "linear,mlp,full,distil"
 # The method, its precision, the peer's engine, and the goal as a multiple of the peer.

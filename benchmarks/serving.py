@@ -18,8 +18,8 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from topwork.finetune.data import sources
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.data.readers import sources
 
 CLIENTS, ROUNDS = 32, 3
 TOKEN, ROUTE = "benchmark", "/v1/models/default/predict"

@@ -4,7 +4,7 @@ import os
 import sys
 from contextlib import suppress
 
-from topwork.finetune.errors import TeamBroken
+from topwork.finetune.core.errors import TeamBroken
 from topwork.finetune.member import Member
 
 if __name__ == "__main__":

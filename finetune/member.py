@@ -11,8 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, distributed, nn
 
-from topwork.finetune.errors import TeamBroken
-from topwork.finetune.hardware import keep_fewer_kernels
+from topwork.finetune.backbones.hardware import keep_fewer_kernels
+from topwork.finetune.core.errors import TeamBroken
 
 type Order[T] = Callable[[Member], T]
 TIME_TO_MEET = timedelta(minutes=10)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from topwork.finetune.errors import InputError, TeamBroken, counted
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core.errors import InputError, TeamBroken, counted
 from topwork.finetune.member import Member
 
 LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "PMI_", "OMPI_", "MV2_", "ACCELERATE_")

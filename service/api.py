@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from topwork.finetune import deadline, team
-from topwork.finetune.data import labelled
-from topwork.finetune.errors import InputError, first_line, quoted
-from topwork.finetune.events import collecting_notices
-from topwork.finetune.examples import StrPath
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.model import Model
-from topwork.finetune.recipe import Recipe
-from topwork.service import methods
-from topwork.service.comparison import evaluation, folder, journal, timetable, tracking
-from topwork.service.comparison.results import REFIT, Evaluation, Plan, Results
-from topwork.service.comparison.study import Study
+from topwork.finetune import team
+from topwork.finetune.core.budget import UNLIMITED
+from topwork.finetune.core.errors import InputError, first_line, quoted
+from topwork.finetune.core.events import collecting_notices
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.data.examples import StrPath
+from topwork.finetune.models.model import Model
+from topwork.service import loading, process, registry, run_folder
+from topwork.service.evaluation.evaluate import evaluate_model
+from topwork.service.experiment import journal, scheduler
+from topwork.service.experiment.experiment import Experiment, Sources, define
+from topwork.service.experiment.run import run
 from topwork.service.report import terminal, writing
 from topwork.service.report.progress import showing_progress
+from topwork.service.results import REFIT, Evaluation, Plan, Results
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +51,8 @@ class Run:
         known = [*self.results.scored, *[REFIT] * bool(self.results.refit)]
         if name not in known:
             raise InputError(f'This run has no model "{name}". It has {quoted(known, len(known))}.')
-        path = self.folder / folder.MODELS / name
-        return methods.load(path, device=recipe.device, precision=recipe.precision)
+        path = self.folder / run_folder.MODELS / name
+        return loading.load(path, device=recipe.device, precision=recipe.precision)
 
 
 def compare(
@@ -68,24 +69,17 @@ def compare(
     **options: Any,
 ) -> Run:
     """Train every method on one split and write a run folder. `options` are those of Recipe."""
-    path = _path(out) or folder.default_for(data)
-    folder.check(path, overwrite=overwrite)
+    path = _path(out) or run_folder.default_for(data)
+    run_folder.check(path, overwrite=overwrite)
     recipe = _recipe(config, options)
-    seconds = (recipe.time_limit or math.inf) - deadline.spent() - timetable.SECONDS_TO_EXIT
-    with deadline.within(seconds), collecting_notices() as notices, showing_progress(quiet=quiet):
-        study = _prepare(data, validation, test, unlabelled, recipe)
-        planned = study.plan(notices)
+    seconds = (recipe.time_limit or math.inf) - process.seconds_spent() - scheduler.SECONDS_TO_EXIT
+    sources, budget = Sources(data, validation, test, unlabelled), UNLIMITED.within(hard=seconds)
+    with collecting_notices() as notices, showing_progress(quiet=quiet):
+        experiment = define(sources, recipe, budget, path, _path(against))
         if not quiet:
-            terminal.show_plan(planned)
-        with folder.drafting(path, overwrite=overwrite) as draft:
-            setup = journal.begin(draft, study.identity(), overwrite=overwrite)
-            if not (draft / folder.RESULTS).exists():
-                with team.of(recipe.devices, study.hardware):
-                    study.prepare(_path(against), setup)
-                    journal.keep_setup(draft, study.setup)
-                    with tracking.tracked(recipe, path, is_resumed=bool(setup)):
-                        writing.finish(draft, study.run(draft, notices))
-    results = folder.read_results(path)
+            terminal.show_plan(experiment.plan(notices))
+        _run_and_write(experiment, notices, overwrite=overwrite)
+    results = run_folder.read_results(path)
     if not quiet:
         terminal.show_results(results, path)
     return Run(path, results)
@@ -93,7 +87,7 @@ def compare(
 
 def fit(data: object, *, method: str, **arguments: Any) -> Run:
     """Like `compare`, with one method."""
-    return compare(data, **methods.with_only(method, arguments))
+    return compare(data, **registry.with_only(method, arguments))
 
 
 def plan(
@@ -111,13 +105,12 @@ def plan(
 ) -> Plan:
     """The columns' roles and the split that `compare` would use. Nothing is downloaded."""
     if out:
-        folder.check(Path(out).expanduser(), overwrite=overwrite)
+        run_folder.check(Path(out).expanduser(), overwrite=overwrite)
     if against:
-        methods.model_folder_of(against)
+        loading.model_folder_of(against)
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        planned = _prepare(data, validation, test, unlabelled, _recipe(config, options)).plan(
-            notices
-        )
+        sources, recipe = Sources(data, validation, test, unlabelled), _recipe(config, options)
+        planned = define(sources, recipe, UNLIMITED, Path(out or ""), _path(against)).plan(notices)
     if not quiet:
         terminal.show_plan(planned)
     return planned
@@ -131,16 +124,22 @@ def evaluate(
     slice: str | Sequence[str] = (),
     against: StrPath | None = None,
     include_trained: bool = False,
+    encoding: str | None = None,
     quiet: bool = False,
 ) -> Evaluation:
     """Score a model on the labelled rows that it never learnt from.
 
     `label` names their columns, if not as in training.
     """
-    loaded, named = methods.loaded(model), Recipe.from_options({"label": label, "slice": slice})
+    named = Recipe.from_options({"label": label, "slice": slice, "encoding": encoding})
     with collecting_notices() as notices, showing_progress(quiet=quiet):
-        return evaluation.evaluate(
-            loaded, data, named, _path(against), notices, include_trained=include_trained
+        return evaluate_model(
+            loading.loaded(model),
+            data,
+            named,
+            _path(against),
+            notices,
+            include_trained=include_trained,
         )
 
 
@@ -148,20 +147,14 @@ def _path(given: StrPath | None) -> Path | None:
     return Path(given).expanduser() if given else None
 
 
-def _prepare(
-    data: object, validation: object, test: object, unlabelled: object, recipe: Recipe
-) -> Study:
-    hardware = Hardware.choose(recipe.device, recipe.precision)
-    tracking.check(recipe)
-    rows = labelled.prepare(data, recipe, validation=validation, test=test)
-    names = methods.to_run(recipe.methods, rows.roles)
-    if unlabelled is not None:
-        if "distil" not in names:
-            raise InputError("--unlabelled is for distil alone. Add it to --methods.")
-        rows = rows.with_unlabelled(unlabelled)
-    return Study(
-        rows, recipe.model_copy(update={"methods": names, "time": rows.roles.time}), hardware
-    )
+def _run_and_write(experiment: Experiment, notices: list[str], *, overwrite: bool) -> None:
+    """In a draft, which becomes the run folder when it is whole. A stopped run goes on in it."""
+    with run_folder.drafting(experiment.folder, overwrite=overwrite) as draft:
+        identity = journal.identity_of(experiment.dataset, experiment.recipe, experiment.hardware)
+        saved = journal.begin(draft, identity, overwrite=overwrite)
+        if not (draft / run_folder.RESULTS).exists():
+            with team.of(experiment.recipe.devices, experiment.hardware):
+                writing.finish(draft, run(experiment, draft, saved, notices))
 
 
 def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:
@@ -173,4 +166,4 @@ def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:
             f"--config {config} cannot be read as TOML ({first_line(error)})."
         ) from None
     recipe = Recipe.from_options({**saved, **options})
-    return recipe.model_copy(update={"methods": methods.in_order(recipe.methods)})
+    return recipe.model_copy(update={"methods": registry.in_order(recipe.methods)})

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from topwork.finetune import hub
-from topwork.finetune.catalogue import CATALOGUE
+from topwork.finetune.backbones import fetch
+from topwork.finetune.backbones.catalogue import CATALOGUE
+from topwork.finetune.core.errors import InputError
 from topwork.finetune.encoding.tokenizers import TiktokenTokenizer
-from topwork.finetune.errors import InputError
 
 VOCABULARIES = ("gpt2", "cl100k_base", "o200k_base")
 
@@ -18,7 +18,7 @@ def download(
     if not (backbones or tokenizers):
         backbones, tokenizers = [entry.name for entry in CATALOGUE], VOCABULARIES
     jobs: dict[str, Callable[[], object]] = {
-        **{name: partial(hub.fetch, name, weights=True) for name in backbones},
+        **{name: partial(fetch, name, weights=True) for name in backbones},
         **{f"the {name} vocabulary": partial(TiktokenTokenizer.named, name) for name in tokenizers},
     }
     for name, job in jobs.items():

@@ -3,8 +3,24 @@
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
+
+from topwork.finetune.core.budget import now
+
+_command_started: float | None = None
+
+
+def start_the_clock() -> None:
+    """A command's time limit counts from the start of its process, which has only computed."""
+    global _command_started
+    _command_started = now() - time.process_time()
+
+
+def seconds_spent() -> float:
+    """By the command so far. A call from Python has spent none."""
+    return 0.0 if _command_started is None else now() - _command_started
 
 
 def run_and_exit(main: Callable[[], int | None]) -> None:

@@ -8,17 +8,17 @@ from typing import Literal
 import pyarrow as pa
 
 from topwork.finetune import team
-from topwork.finetune.data import in_memory, sources
+from topwork.finetune.core.errors import InputError
+from topwork.finetune.core.recipe import Device, Kind, Recipe, ScoringPrecision
+from topwork.finetune.data.examples import StrPath
+from topwork.finetune.data.readers import in_memory, sources
 from topwork.finetune.data.streams import Stream
-from topwork.finetune.errors import InputError
-from topwork.finetune.examples import Kind, StrPath
-from topwork.finetune.model import Model
-from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
-from topwork.service import methods
+from topwork.finetune.models.model import Model
+from topwork.service import loading
 from topwork.service.batch import embedding
 from topwork.service.batch.job import Job, Work, check_output
 from topwork.service.batch.predicting import predicting
-from topwork.service.batch.tally import Labelled
+from topwork.service.batch.stats import BatchResult
 from topwork.service.report.progress import showing_progress
 
 
@@ -31,18 +31,19 @@ def predict(
     top_k: int | None = None,
     min_confidence: float | None = None,
     keep: str | Sequence[str] = (),
+    encoding: str | None = None,
     devices: int = 1,
     overwrite: bool = False,
     quiet: bool = False,
-) -> pa.Table | Labelled:
+) -> pa.Table | BatchResult:
     """The data's columns with a prediction for each row, as a table or written to `out`."""
 
     def prepare() -> tuple[Work, Stream]:
-        loaded = methods.loaded(model)
+        loaded = loading.loaded(model)
         work = predicting(
             loaded, probabilities=probabilities, top_k=top_k, min_confidence=min_confidence
         )
-        return work, _stream(data, loaded.roles.inputs)
+        return work, _stream(data, loaded.roles.inputs, encoding)
 
     return _run(prepare, data, out, keep, devices, overwrite, quiet)
 
@@ -54,27 +55,28 @@ def embed(
     out: StrPath | None = None,
     input: str | Sequence[str] = (),
     keep: str | Sequence[str] = (),
+    encoding: str | None = None,
     device: Device = "auto",
     precision: ScoringPrecision = "auto",
     devices: int = 1,
     overwrite: bool = False,
     quiet: bool = False,
-) -> pa.Table | Labelled:
+) -> pa.Table | BatchResult:
     """The same with an embedding for each row, by a model or by a backbone of this name."""
 
     def prepare() -> tuple[Work, Stream]:
-        if not isinstance(model, Model) and not methods.is_saved_in(Path(model).expanduser()):
-            hardware = methods.hardware_to_score(device, precision)
-            stream = _stream(data, dict.fromkeys(_names(input) or ["text"], "text"))
+        if not isinstance(model, Model) and not loading.is_saved_in(Path(model).expanduser()):
+            hardware = loading.hardware_to_score(device, precision)
+            stream = _stream(data, dict.fromkeys(_names(input) or ["text"], "text"), encoding)
             return embedding.by_backbone(str(model), stream.head(), _names(input), hardware), stream
         if input:
             raise InputError("A model reads the columns that it learnt from. Leave out --input.")
         work = embedding.by_model(
             model
             if isinstance(model, Model)
-            else methods.load(model, device=device, precision=precision)
+            else loading.load(model, device=device, precision=precision)
         )
-        return work, _stream(data, work.pipeline.roles.inputs)
+        return work, _stream(data, work.pipeline.roles.inputs, encoding)
 
     return _run(prepare, data, out, keep, devices, overwrite, quiet)
 
@@ -92,7 +94,7 @@ def export(
 
     if precision not in ("fp32", "int8"):
         raise InputError(f"--precision cannot be {precision} for an export. Use fp32 or int8.")
-    loaded, folder = methods.load(model, device="cpu", precision="fp32"), Path(out).expanduser()
+    loaded, folder = loading.load(model, device="cpu", precision="fp32"), Path(out).expanduser()
     return export.export(
         loaded, format.lower(), folder, int8=precision == "int8", overwrite=overwrite
     )
@@ -106,7 +108,7 @@ def _run(
     devices: int,
     overwrite: bool,
     quiet: bool,
-) -> pa.Table | Labelled:
+) -> pa.Table | BatchResult:
     if path := Path(out).expanduser() if out else None:
         check_output(path, data, overwrite=overwrite)
     with showing_progress(quiet=quiet):
@@ -116,9 +118,13 @@ def _run(
             return job.to_file(path) if path else job.to_table()
 
 
-def _stream(data: object, inputs: Mapping[str, Kind]) -> Stream:
+def _stream(data: object, inputs: Mapping[str, Kind], encoding: str | None) -> Stream:
     is_place = isinstance(data, str | os.PathLike | sources.Paths)
-    return sources.stream(data if is_place else in_memory.as_table(data, inputs), inputs)
+    return sources.stream(
+        data if is_place else in_memory.as_table(data, inputs),
+        inputs,
+        Recipe.from_options({"encoding": encoding}).encoding,
+    )
 
 
 def _names(given: str | Sequence[str]) -> Sequence[str]:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from topwork.finetune import metrics
-from topwork.finetune.recipe import flag
-from topwork.finetune.trials import Choice
-from topwork.service.comparison.results import Interval, Scored
+from topwork.finetune.core import metrics
+from topwork.finetune.core.recipe import flag
+from topwork.finetune.core.trials import HyperParams
+from topwork.service.results import Interval, Scored
 
 MAX_DECIMALS = 12
 
@@ -55,7 +55,7 @@ def cross_validated(metric: str, method: Scored) -> str:
     return figure(metric, method.cross_validation[metric]) if method.cross_validation else ""
 
 
-def as_flags(options: Choice) -> str:
+def as_flags(options: HyperParams) -> str:
     flags = (
         f"{flag(name)} {value:{'g' if isinstance(value, float) else ''}}"
         for name, value in options.items()

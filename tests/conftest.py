@@ -6,7 +6,7 @@ from hypothesis import settings
 
 import topwork
 from tests import samples
-from topwork.finetune.tasks import Judgement
+from topwork.finetune.tasks import ValidationScore
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -44,7 +44,7 @@ def browser():
 def keep_last_epoch(monkeypatch):
     """Otherwise the untouched epoch 0 may win, and nothing would be seen to move."""
     later = itertools.count()
-    monkeypatch.setattr(Judgement, "rank", property(lambda _: (next(later), 0)))
+    monkeypatch.setattr(ValidationScore, "rank", property(lambda _: (next(later), 0)))
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from topwork.finetune.tasks import Truth
+from topwork.finetune.tasks import Targets
 
 WORDS = {
     "garden": ["rose", "spade", "hedge", "seed", "lawn", "compost", "tulip", "weed", "soil"],
@@ -41,7 +41,7 @@ def texts(each=30, seed=0, labels=tuple(WORDS)):
 
 
 def evenly(targets):
-    return Truth(torch.as_tensor(targets), torch.ones(len(targets)))
+    return Targets(torch.as_tensor(targets), torch.ones(len(targets)))
 
 
 def houses(count=400, seed=0):

@@ -8,22 +8,22 @@ import torch
 
 from tests import samples
 from topwork.finetune import team
-from topwork.finetune.data import labelled
-from topwork.finetune.encoding.inputs import Noise
-from topwork.finetune.features import Features
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.encoding.inputs import Augmentation
+from topwork.finetune.features import dataset
+from topwork.finetune.features.features import Features
 from topwork.finetune.methods import probe
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.models.inference import outputs_of
 from topwork.finetune.training.schedule import Schedule
-from topwork.finetune.training.stepper import Stepper
+from topwork.finetune.training.step import TrainStep
 
 BATCH_SIZES, ROWS = (7, 1), np.arange(130) % 60
 
 
 def main(backbone):
     cpu, recipe = Hardware.choose("cpu", "fp32"), Recipe(backbone=backbone, l2=0.1)
-    data = labelled.prepare(samples.pictures(), recipe)
+    data = dataset.prepare(samples.pictures(), recipe)
     features, truth = (
         Features(data.examples, data.roles, recipe, cpu),
         data.task.truth(data.examples),
@@ -33,12 +33,14 @@ def main(backbone):
 
     def gradients_and_outputs():
         network = copy.deepcopy(start)
-        stepper = Stepper(network, data.task.loss, Schedule(1, 1, 7, 0.1), recipe, cpu, {})
-        with stepper.sharing():
+        train_step = TrainStep(network, data.task.loss, Schedule(1, 1, 7, 0.1), recipe, cpu, {})
+        with train_step.sharing():
             for size in BATCH_SIZES:
-                noise = Noise(np.random.default_rng(0), augment=True)
-                stepper._backward(inputs, truth, np.arange(size), noise)
-                yield torch.cat([w.grad.flatten() for w in stepper.weights if w.grad is not None])
+                noise = Augmentation(np.random.default_rng(0), augment=True)
+                train_step._backward(inputs, truth, np.arange(size), noise)
+                yield torch.cat(
+                    [w.grad.flatten() for w in train_step.weights if w.grad is not None]
+                )
                 network.zero_grad()
         yield outputs_of(network, inputs, ROWS, cpu)
 

@@ -13,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import samples
-from topwork.service.comparison.folder import read_results
+from topwork.service.run_folder import read_results
 
 ISOLATED = [
     "unshare",
@@ -116,7 +116,9 @@ def test_tensorboard_gets_the_curves_and_the_scores(train):
 
 
 def test_only_the_allotted_cores_are_used():
-    code = "import torch; torch.set_num_threads(8); import topwork.finetune.hardware as h; "
+    code = (
+        "import torch; torch.set_num_threads(8); import topwork.finetune.backbones.hardware as h; "
+    )
     code += "h.Hardware.choose(); print(torch.get_num_threads())"
     command = [
         "taskset",

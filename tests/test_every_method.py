@@ -14,10 +14,10 @@ from sklearn.metrics import accuracy_score, f1_score
 
 import topwork
 from tests import samples
-from topwork.finetune.data import sources
-from topwork.service import methods
+from topwork.finetune.data.readers import sources
+from topwork.service import registry
 
-METHODS = [n for n, m in methods.METHODS.items() if not (m.needs_table or m.is_on_request)]
+METHODS = [n for n, m in registry.METHODS.items() if not (m.needs or m.is_on_request)]
 
 every_method = pytest.mark.parametrize("method", METHODS)
 BF16_TOLERANCE = 0.05

@@ -11,9 +11,9 @@ import pytest
 import topwork
 from tests import samples
 from tests.conftest import ON_CPU
-from topwork.service import methods
+from topwork.service import registry
 
-METHODS = [name for name, method in methods.METHODS.items() if not method.is_on_request]
+METHODS = [name for name, method in registry.METHODS.items() if not method.is_on_request]
 
 TOPICS = list(samples.WORDS)
 

@@ -6,9 +6,9 @@ import torch
 
 import topwork
 from tests import samples
-from topwork.service import methods
+from topwork.service import registry
 
-METHODS = [n for n, m in methods.METHODS.items() if not (m.needs_table or m.is_on_request)]
+METHODS = [n for n, m in registry.METHODS.items() if not (m.needs or m.is_on_request)]
 
 pytestmark = [
     pytest.mark.gpu,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import samples
-from topwork.finetune import hub
+from topwork.finetune.core import hub
 from topwork.service.cli import main
 from topwork.service.cli.commands import app
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from safetensors import SafetensorError
 
 from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone
+from topwork.finetune.backbones.catalogue import named_in, small_and_large
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import TimmBackbone, TransformersVisionBackbone
-from topwork.finetune.catalogue import named_in, small_and_large
-from topwork.finetune.errors import InputError, first_line
-from topwork.finetune.examples import Modality
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.core import hub
+from topwork.finetune.core.errors import InputError, first_line
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.data.examples import Modality
 
 KINDS: dict[str, type[Backbone]] = {
     "text": TextBackbone,
@@ -38,6 +40,13 @@ def options_for(modalities: Collection[Modality], recipe: Recipe) -> dict[Modali
     return {modality: option for modality, option in options.items() if modality in modalities}
 
 
+def fetch(name: str, *, weights: bool) -> Path:
+    """The folder that holds a backbone, which is downloaded if need be."""
+    repository, at, revision = name.partition("@")
+    is_local = Path(name).expanduser().is_dir()
+    return hub.fetch(name if is_local else _repository(repository) + at + revision, weights=weights)
+
+
 @contextmanager
 def explaining_faults(name: str, modality: Modality) -> Iterator[None]:
     try:
@@ -58,3 +67,16 @@ def explaining_faults(name: str, modality: Modality) -> Iterator[None]:
 
 def _usual(modality: Modality) -> str:
     return small_and_large("English text" if modality == "text" else "images")[0].name
+
+
+def _repository(name: str) -> str:
+    """timm's short names, such as resnet18, stand for repositories."""
+    if "/" in name or "-" in name:
+        return name
+    import timm
+
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # A known architecture with an unknown tag.
+        return name
+    return config.hf_hub_id if config and config.hf_hub_id else name

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
+from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.encoding.inputs import Batch, Inputs, Settings
-from topwork.finetune.hardware import Hardware
 
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's: batches of text keep changing shape, and with it top took four times as long."""
@@ -52,7 +52,7 @@ class Backbone(nn.Module, ABC):
     def learning_rate(self, blocks: int) -> float:
         """A safe rate for the top block when this many are trained, in batches of 64."""
 
-    def slowing(self, blocks: int) -> float:
+    def layer_decay(self, blocks: int) -> float:
         """Each block's rate, as a share of that of the block above, when this many are trained."""
         return 1.0
 
@@ -61,12 +61,12 @@ class Backbone(nn.Module, ABC):
         downwards = list(enumerate(reversed(self.blocks)))
         depths = {weight: depth for depth, block in downwards for weight in block.parameters()}
         trained = len({depth for weight, depth in depths.items() if weight.requires_grad})
-        highest, slowing = self.learning_rate(trained), self.slowing(trained)
+        highest, layer_decay = self.learning_rate(trained), self.layer_decay(trained)
         depth, rates = len(downwards), dict[Tensor, float]()
         for weight in self.parameters():
             depth = depths.get(weight, depth)
             if weight.requires_grad:
-                rates[weight] = highest * slowing**depth
+                rates[weight] = highest * layer_decay**depth
         return rates
 
     def untrained(self) -> Self:

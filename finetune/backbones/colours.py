@@ -6,11 +6,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
-from topwork.finetune import hub
 from topwork.finetune.backbones.base import quiet_transformers
+from topwork.finetune.core import hub
+from topwork.finetune.core.events import notice
 from topwork.finetune.encoding.inputs import Settings
-from topwork.finetune.events import notice
+from topwork.finetune.encoding.pixels import Pixels
 
 Channels = Literal["RGB", "BGR", "L"]
 LUMA = (0.299, 0.587, 0.114)
@@ -79,3 +81,14 @@ def _measured(processor: Any) -> Colours:
 def _rounded(values: Tensor) -> tuple[float, ...]:
     """Without the processor's fp32 rounding."""
     return tuple(float(f"{value:.6g}") for value in values.tolist())
+
+
+def as_floats(batch: Pixels) -> Tensor:
+    """[images, 3, side, side], from 0 to 1, warped on whichever device holds the batch."""
+    pixels = batch.values.permute(0, 3, 1, 2).float() / 255
+    if batch.warp is None:
+        return pixels
+    steps = (torch.arange(side := pixels.shape[-1], device=pixels.device) * 2 + 1) / side - 1
+    x, y = (batch.warp[:, axis, :1] * steps + batch.warp[:, axis, 1:] for axis in (0, 1))
+    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    return functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False)

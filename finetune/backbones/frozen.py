@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone, agree
-from topwork.finetune.encoding.inputs import Batch, Inputs, Noise, moved
-from topwork.finetune.examples import Rows
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.store import Store
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.backbones.tensor_cache import TensorCache
+from topwork.finetune.backbones.tensors import to_device
+from topwork.finetune.data.examples import Rows
+from topwork.finetune.encoding.inputs import Augmentation, Batch, Inputs
 
 
 class Resumed(NamedTuple):
@@ -74,7 +75,7 @@ class FrozenOutputs(Inputs):
     frozen: int
     extra_outputs: int | None
     """How many values a block returns after its states, or None if it returns no tuple."""
-    store: Store
+    store: TensorCache
 
     def __post_init__(self) -> None:
         self.sizes, self.can_pad = self.inputs.sizes, self.inputs.can_pad
@@ -87,7 +88,7 @@ class FrozenOutputs(Inputs):
         """An empty cache, or None if there is no room or this backbone cannot resume from one."""
         if not frozen:
             return None
-        batch = moved(inputs.batch(np.arange(2)), hardware.device)
+        batch = to_device(inputs.batch(np.arange(2)), hardware.device)
         try:
             with _calls(backbone.blocks[frozen]) as calls:
                 expected = backbone(batch)
@@ -101,7 +102,7 @@ class FrozenOutputs(Inputs):
         if hidden.shape[: batch.source.ndim] != batch.source.shape:
             return None
         shape = inputs.slots, *hidden.shape[batch.source.ndim :]
-        store = Store.allocate(shape, torch.float32, hardware)
+        store = TensorCache.allocate(shape, hardware)
         return None if store is None else cls(inputs, backbone, frozen, extra_outputs, store)
 
     @contextmanager
@@ -117,8 +118,8 @@ class FrozenOutputs(Inputs):
     def is_padded(self) -> bool:
         return self.inputs.is_padded
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Resumed:
-        batch = self.backbone.without_frozen_work(self.inputs.batch(rows, noise))
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> Resumed:
+        batch = self.backbone.without_frozen_work(self.inputs.batch(rows, augmentation))
         return Resumed(batch, self.store[batch.source])
 
     def encoder(self, backbone: Backbone) -> TopBlocks:

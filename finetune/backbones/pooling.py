@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from topwork.finetune.encoding.lines import Lines
+from topwork.finetune.encoding.packing import PackedBatch
 
 MODES = {
     "cls": "cls_token",
@@ -27,7 +27,7 @@ class Pooling(NamedTuple):
     prompt_tokens: int = 0
     """How many tokens at the start of a text are left out."""
 
-    def of_lines(self, states: Tensor, lines: Lines) -> Tensor:
+    def of_lines(self, states: Tensor, lines: PackedBatch) -> Tensor:
         """One vector for each side of each row, over all its windows."""
         count, pool, states = lines.rows * lines.sides, lines.pool.flatten(), states.flatten(0, 1)
         empty = states.new_zeros(count + 1, states.shape[1])  # The last place takes the padding.

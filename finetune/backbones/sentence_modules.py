@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from topwork.finetune import fence, hub
 from topwork.finetune.backbones.pooling import ACTIVATIONS, MODES, Dense, Projection
+from topwork.finetune.core import hub, sandbox
 
 E5_PROMPT = "query: "
 """E5 was trained with this before every text that is not a passage to retrieve."""
@@ -104,7 +104,7 @@ def _dense(folder: Path, unit_input: bool) -> Dense:
     layer = Dense(*shape, activation, unit_input)
     if (weights := folder / "model.safetensors").is_file():
         layer.load_state_dict(load_file(weights))
-    elif fence.is_up():
+    elif sandbox.is_active():
         raise ValueError("its Dense module is not in safetensors, and a server loads no others")
     else:
         layer.load_state_dict(torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import normalizers
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
@@ -22,14 +23,16 @@ from topwork.finetune.backbones.base import (
     from_pretrained,
     quiet_transformers,
 )
+from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.backbones.pooling import Dense, Pooling, Projection
 from topwork.finetune.backbones.sparse_rows import only_rows
-from topwork.finetune.encoding.inputs import Inputs, Settings, moved
-from topwork.finetune.encoding.lines import Lines, Tokens
+from topwork.finetune.backbones.tensors import to_device
+from topwork.finetune.core import hub
+from topwork.finetune.core.errors import InputError, first_line
+from topwork.finetune.encoding.inputs import Inputs, Settings
+from topwork.finetune.encoding.packing import PackedBatch, Tokens
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer
 from topwork.finetune.encoding.tokens import TextPreprocessor
-from topwork.finetune.errors import InputError
-from topwork.finetune.hardware import Hardware
 
 DEFAULT_MAX_TOKENS = 256
 PROJECTION = "projection.safetensors"
@@ -90,7 +93,7 @@ class TextBackbone(Backbone):
     def learning_rate(self, blocks: int) -> float:
         return float(RATE_TIMES_SIZE / (self.model.config.hidden_size * blocks))
 
-    def arguments(self, batch: Lines) -> dict[str, Tensor]:
+    def arguments(self, batch: PackedBatch) -> dict[str, Tensor]:
         if (batch.is_packed or batch.is_joint) and self.packing:
             return {
                 "input_ids": batch.ids,
@@ -108,7 +111,7 @@ class TextBackbone(Backbone):
             states: Tensor = self.model(**arguments).last_hidden_state
         return states.float()
 
-    def pooled(self, states: Tensor, batch: Lines) -> Tensor:
+    def pooled(self, states: Tensor, batch: PackedBatch) -> Tensor:
         pooled: Tensor = self.projection(self.pooling.of_lines(states, batch))
         return pooled if batch.sides == 1 else _compared(pooled[::2], pooled[1::2])
 
@@ -122,7 +125,7 @@ class TextBackbone(Backbone):
         trial = Tokens.of([longest, longest[:third], longest[-third:]])
         source = np.arange(trial.slots - 1)
         padded, packed = (trial.lay_out(source, trial.sizes, pack=pack) for pack in (False, True))
-        expected = self(moved(padded, hardware.device))
+        expected = self(to_device(padded, hardware.device))
         after_padding = (getattr(self.model.config, "pad_token_id", None) or 0) + 1
         for first_position, is_causal in (0, False), (after_padding, False), (0, True):
             self.packing = Packing(first_position, is_causal, len(longest))
@@ -140,9 +143,9 @@ class TextBackbone(Backbone):
         limit = _positions(self.model) or np.inf
         return self.packing is not None and self.packing.first_position + length <= limit
 
-    def _gives(self, expected: Tensor, lines: Lines, hardware: Hardware) -> bool:
+    def _gives(self, expected: Tensor, lines: PackedBatch, hardware: Hardware) -> bool:
         try:
-            return agree(self(moved(lines, hardware.device)), expected)
+            return agree(self(to_device(lines, hardware.device)), expected)
         except INCOMPATIBLE:
             return False
 
@@ -189,7 +192,10 @@ def load_pretrained(
 def _ignores_padding(backbone: TextBackbone) -> bool:
     """Models that mix tokens by convolution or Fourier transform see it in spite of the mask."""
     trial = Tokens.of([range(5, 8), range(5, 13)])
-    batches = (backbone.arguments(trial.batch(np.arange(count))) for count in (1, 2))
+    batches = (
+        backbone.arguments(to_device(trial.batch(np.arange(count)), torch.device("cpu")))
+        for count in (1, 2)
+    )
     alone, padded = (backbone.states(**arguments)[0, :3] for arguments in batches)
     return agree(padded, alone)
 
@@ -202,7 +208,7 @@ def _compared(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first, second, (first - second).abs(), first * second, cosine], dim=1)
 
 
-def _own_text_only(lines: Lines, *, causal: bool) -> Tensor:
+def _own_text_only(lines: PackedBatch, *, causal: bool) -> Tensor:
     """An additive mask, [lines, 1, length, length], that keeps attention inside each text."""
     allowed, is_own_side = (
         each[:, None, :, None] == each[:, None, None, :] for each in (lines.text, lines.pool)
@@ -222,3 +228,24 @@ def _token_limit(model: Any) -> int | None:
     # RoBERTa and its kin count positions from just after the padding token's id.
     padding = getattr(table, "padding_idx", None)
     return positions - (0 if padding is None else padding + 1) if positions else None
+
+
+def load_tokenizer(folder: Path, name: str) -> BackboneTokenizer:
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = loaded.backend_tokenizer
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+        raise InputError(
+            f'The backbone "{name}" has no fast tokenizer ({first_line(error)}). '
+            "Give --backbone a text model."
+        ) from error
+    # Without vocabulary files, transformers makes a tokenizer that knows no words.
+    if tokenizer.get_vocab_size() <= len(loaded.all_special_tokens):
+        raise InputError(f'The backbone "{name}" has no vocabulary. Add its tokenizer files.')
+    stated = map(hub.read_settings, folder.glob("sentence_*_config.json"))
+    if any(each.get("do_lower_case") for each in stated):  # As sentence-transformers does.
+        steps = [normalizers.Lowercase(), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+    return BackboneTokenizer(tokenizer)

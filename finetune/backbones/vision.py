@@ -15,7 +15,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from topwork.finetune import hub
 from topwork.finetune.backbones import colours
 from topwork.finetune.backbones.base import (
     INCOMPATIBLE,
@@ -25,11 +24,13 @@ from topwork.finetune.backbones.base import (
     quiet_transformers,
 )
 from topwork.finetune.backbones.folding import folded_batch_norms
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.backbones.tensors import to_device
+from topwork.finetune.core import hub
+from topwork.finetune.core.errors import InputError, first_line
+from topwork.finetune.core.events import notice
 from topwork.finetune.encoding.inputs import Inputs, Settings
 from topwork.finetune.encoding.pixels import ImagePreprocessor, Pixels
-from topwork.finetune.errors import InputError, first_line
-from topwork.finetune.events import notice
-from topwork.finetune.hardware import Hardware
 
 DINOV2_SIDE = 140
 """DINOv2 loses little at this size, and costs two fifths of what it does at 224."""
@@ -39,7 +40,7 @@ MAX_LEADING_TOKENS = 16
 """More tokens than this beside the patches are a detector's queries, which come after them."""
 TRANSFORMER_RATE_TIMES_SIZE = 0.14
 """Vision transformers take shorter steps than text encoders: on average, 3e-5 for DINOv2-small."""
-LOWEST_RATE_SHARE = 1 / 32
+MIN_LR_SCALE = 1 / 32
 """When all their blocks train at one rate, the first lose more than the last learn."""
 BATCH_NORM_RATE = 5e-4
 
@@ -82,7 +83,7 @@ class VisionBackbone(Backbone):
         return channels
 
     def arguments(self, batch: Pixels) -> dict[str, Tensor]:
-        pixels = colours.rearranged(batch.floats(), self.channels)
+        pixels = colours.rearranged(colours.as_floats(batch), self.channels)
         return {"pixels": (pixels - self.mean).div_(self.std)}
 
     def states(self, **arguments: Tensor) -> Tensor:
@@ -101,7 +102,9 @@ class VisionBackbone(Backbone):
         can_fold = hardware.device.type == "cpu" and self.is_pretrained and self._has_batch_norm()
         with (
             super().prepared_to_train(inputs, hardware),
-            folded_batch_norms(self, inputs.batch(np.arange(1))) if can_fold else nullcontext(),
+            folded_batch_norms(self, to_device(inputs.batch(np.arange(1)), hardware.device))
+            if can_fold
+            else nullcontext(),
         ):
             yield
 
@@ -110,13 +113,13 @@ class VisionBackbone(Backbone):
             return BATCH_NORM_RATE
         # A block's largest matrix is its MLP's, whose shorter side is the block's width.
         largest = max(self.blocks[-1].parameters(), key=Tensor.numel)
-        shares = sum(self.slowing(blocks) ** depth for depth in range(blocks))
+        shares = sum(self.layer_decay(blocks) ** depth for depth in range(blocks))
         return TRANSFORMER_RATE_TIMES_SIZE / (min(largest.flatten(1).shape) * shares)
 
-    def slowing(self, blocks: int) -> float:
+    def layer_decay(self, blocks: int) -> float:
         if self._has_batch_norm() or blocks < len(self.blocks):
             return 1.0
-        return math.pow(LOWEST_RATE_SHARE, 1 / blocks)
+        return math.pow(MIN_LR_SCALE, 1 / blocks)
 
     def _has_batch_norm(self) -> bool:
         return any(isinstance(module, nn.BatchNorm2d) for module in self.modules())

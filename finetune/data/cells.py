@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,19 +105,19 @@ def mask_of(flags: pa.Array) -> np.ndarray:
 
 
 def column_of(values: Sequence[object]) -> pa.Array:
-    """Keep a column's type where it has one. A column of mixed types is text, or else JSON."""
+    """Keep a column's type where it has one. A column of mixed types is text."""
     with suppress(pa.ArrowException, OverflowError):
         column = pa.array(values, from_pandas=True)
         # Parquet cannot hold an empty record, and Arrow cannot read pandas' own types.
         if not re.search("struct<>|extension<", str(column.type)):
             return column
-    if any(map(_is_fraction, values)):  # As text, 1.234 could pass for a thousand.
-        return as_json([each if _is_fraction(each) else as_text(each) or None for each in values])
-    return pa.array([as_text(value) or None for value in values], pa.large_string())
+    return pa.array([_unambiguous(value) or None for value in values], pa.large_string())
 
 
-def _is_fraction(value: object) -> bool:
-    return isinstance(value, float) and math.isfinite(value) and not value.is_integer()
+def _unambiguous(value: object) -> str:
+    """As text, a typed 1.234 could pass for a thousand."""
+    is_number, text = isinstance(value, float | Decimal), as_text(value)
+    return text + "0" * bool(is_number and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text))
 
 
 def matrix_of(labels: np.ndarray) -> np.ndarray:

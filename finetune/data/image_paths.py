@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from topwork.finetune import fence
+from topwork.finetune.core import sandbox
+from topwork.finetune.core.errors import InputError, quoted
 from topwork.finetune.data.cells import is_string, mapped, tidy_column
+from topwork.finetune.data.examples import Examples
 from topwork.finetune.data.images import ENDINGS, IMAGE, cell_of
-from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples
 
 PATHS_TRIED = 50
-MOST_FOLDERS_TRIED = 100
+MAX_FOLDERS_TRIED = 100
 
 
 def holds_paths(column: pa.ChunkedArray) -> bool:
@@ -29,7 +29,7 @@ def root_of(examples: Examples, name: str) -> Path | None:
     home = examples.path.parent if examples.path else Path()
     sample = [_native(cell) for cell in _sample(examples.table[name])]
     inside = sorted(entry.path for entry in os.scandir(home) if entry.is_dir())
-    roots = dict.fromkeys([home, Path(), *map(Path, inside[:MOST_FOLDERS_TRIED])])
+    roots = dict.fromkeys([home, Path(), *map(Path, inside[:MAX_FOLDERS_TRIED])])
     found = {root: sum(_is_there(root / path) for path in sample) for root in roots}
     best = [root for root in roots if found[root] == max(found.values()) > 0]
     if len(best) <= 1 or best[0] in (home, Path()):
@@ -74,7 +74,7 @@ def groups(paths: pa.ChunkedArray, pattern: str) -> pa.Array:
 
 def _is_there(path: Path) -> bool:
     # os.path takes a name that is too long, or holds a null, for a file that is not there.
-    return fence.allows(path) and os.path.isfile(path)  # noqa: PTH113
+    return sandbox.allows(path) and os.path.isfile(path)  # noqa: PTH113
 
 
 def _native(path: str) -> str:

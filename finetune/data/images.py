@@ -19,8 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from topwork.finetune import fence
-from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.core import sandbox
+from topwork.finetune.core.errors import InputError, first_line
 
 Cell = dict[str, bytes | str | None]
 
@@ -32,7 +32,7 @@ The file's name is bytes, since not every name is valid Unicode.
 ENDINGS = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".ppm")
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 """Pillow knows more, but hands some of them to outside programs."""
-MOST_FILE_BYTES = 2**29
+MAX_FILE_BYTES = 2**29
 THUMBNAIL_SIDE = 128
 TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -196,7 +196,7 @@ def _upright(image: Image.Image) -> Image.Image:
 def _archives_of(cells: pa.ChunkedArray) -> dict[bytes, zipfile.ZipFile]:
     zipped = pc.struct_field(cells, "file").filter(pc.struct_field(cells, "member").is_valid())
     paths = {name: Path(os.fsdecode(name)) for name in zipped.unique().to_pylist()}
-    allowed = {name: path for name, path in paths.items() if fence.allows(path)}
+    allowed = {name: path for name, path in paths.items() if sandbox.allows(path)}
     return {name: _opened(path, path.stat().st_mtime_ns) for name, path in allowed.items()}
 
 
@@ -209,18 +209,18 @@ def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
 def _file_bytes(cell: Cell, archives: dict[bytes, zipfile.ZipFile]) -> bytes:
     data, file, member = cell.get("bytes"), cell.get("file"), cell.get("member")
     if isinstance(file, bytes):
-        if not (file in archives or fence.allows(Path(os.fsdecode(file)))):
+        if not (file in archives or sandbox.allows(Path(os.fsdecode(file)))):
             raise ValueError("its path leads outside the upload")
         with (
             archives[file].open(str(member))
             if member
             else Path(os.fsdecode(file)).open("rb") as stream
         ):
-            data = stream.read(MOST_FILE_BYTES + 1)
+            data = stream.read(MAX_FILE_BYTES + 1)
     if not isinstance(data, bytes) or not data:
         raise ValueError("the image is empty")
-    if len(data) > MOST_FILE_BYTES:
-        raise ValueError(f"the file is over the limit of {MOST_FILE_BYTES >> 20} MiB")
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
     return data
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.examples import Rows
+from topwork.finetune.data.examples import Rows
 
 ROWS_SAMPLED, CHARACTERS_READ = 300, 300
 FOREIGN_ODDS = 30
 """Against English. Slang, codes and texts of two words seldom reach it."""
-MOST_FOREIGN_SHARE = 0.08
+MAX_FOREIGN_SHARE = 0.08
 
 
 def is_english(texts: pa.Table, rows: Rows) -> bool:
@@ -19,7 +19,7 @@ def is_english(texts: pa.Table, rows: Rows) -> bool:
     sample = texts.take(np.random.default_rng(0).permutation(rows)[:ROWS_SAMPLED]).to_pylist()
     cells = (sorted(filter(None, row.values()), key=len, reverse=True) for row in sample)
     joined = [" ".join(each)[:CHARACTERS_READ] for each in cells if each]
-    return sum(map(_is_foreign, joined)) <= MOST_FOREIGN_SHARE * len(joined)
+    return sum(map(_is_foreign, joined)) <= MAX_FOREIGN_SHARE * len(joined)
 
 
 def _is_foreign(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Rows that are read a piece at a time, so that they need not fit in memory."""
+"""Rows that are read a chunk at a time, so that they need not fit in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from topwork.finetune.examples import Examples
+from topwork.finetune.data.examples import Examples
 
-PIECE_ROWS, PIECE_BYTES = 8_192, 2**24
+CHUNK_ROWS, CHUNK_BYTES = 8_192, 2**24
 
 
 @dataclass(frozen=True)
 class Stream:
     name: str
     rows: int
-    pieces: Callable[[], Iterator[Examples]]
+    chunks: Callable[[], Iterator[Examples]]
     """From the start, each time. There is at least one, and all have the same columns and types."""
     files: tuple[Path, ...] = ()
     """The tables that it reads."""
@@ -27,23 +27,22 @@ class Stream:
         return cls(examples.name, len(examples), lambda: iter([examples]))
 
     def map(self, change: Callable[[Examples], Examples]) -> Self:
-        return replace(self, pieces=lambda: map(change, self.pieces()))
+        return replace(self, chunks=lambda: map(change, self.chunks()))
 
     def whole(self) -> Examples:
-        first, *others = self.pieces()
+        first, *others = self.chunks()
         return Examples.joined([first, *others]) if others else first
 
     def head(self) -> Examples:
         """A copy of the first rows, which show the columns."""
-        first = next(self.pieces())
+        first = next(self.chunks())
         return first.take(np.arange(min(len(first), 100)))
 
-    def in_runs(self, most_rows: int) -> Iterator[Examples]:
+    def in_slices(self, most_rows: int) -> Iterator[Examples]:
         @cache
-        def settled(find: Callable[[Examples, str], Any], column: str) -> Any:
-            return next(filter(None, (find(piece, column) for piece in self.pieces())), None)
+        def first_found(find: Callable[[Examples, str], Any], column: str) -> Any:
+            return next(filter(None, (find(chunk, column) for chunk in self.chunks())), None)
 
-        for piece in self.pieces():
-            for start in range(0, len(piece), most_rows):
-                table, facts = (each.slice(start, most_rows) for each in (piece.table, piece.facts))
-                yield replace(piece, table=table, facts=facts, settled=settled)
+        for chunk in self.chunks():
+            for start in range(0, len(chunk), most_rows):
+                yield replace(chunk.take(slice(start, start + most_rows)), first_found=first_found)

@@ -1,38 +1,39 @@
 """The rows of one source that are fit to learn from or to score, with every omission reported."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topwork.finetune.data import columns, copies, image_paths, images
+from topwork.finetune.core.errors import InputError, counted, quoted
+from topwork.finetune.core.events import notice, tracked
+from topwork.finetune.data import image_paths, images
 from topwork.finetune.data.cells import is_string, mapped, mask_of, tidy_column
-from topwork.finetune.data.notation import NotationParser
-from topwork.finetune.data.numbers import NumberParser
-from topwork.finetune.errors import InputError, counted, quoted
-from topwork.finetune.events import notice, tracked
-from topwork.finetune.examples import Examples, Roles, Rows, folded
-from topwork.finetune.tasks import Task
+from topwork.finetune.data.examples import NO_HASH, Examples, LabelledExamples, Roles, Rows, folded
+from topwork.finetune.data.schema import columns
+from topwork.finetune.data.schema.notation import NotationParser
+from topwork.finetune.data.schema.numbers import NumberParser
+from topwork.finetune.data.splits import copies
 
 IMAGES_PER_CHECK = 2_048
 UNREADABLE = "?"
+DECIMALS_HASHED = 6
+"""Programs write more or fewer of a fraction's last digits, and the row is still the same."""
+
+type LabelReader = Callable[[Examples, Sequence[str], Roles], pa.Array]
 
 
 def usable(
-    source: Examples, roles: Roles, kind: type[Task], headings: Sequence[str] = ()
-) -> Examples:
-    """The inputs alone. Each row's `label`, `weight`, groups and keys join its facts.
-
-    `headings` are those of the labels, where they are not as in training.
-    """
+    source: Examples, roles: Roles, read_labels: LabelReader, headings: Sequence[str] = ()
+) -> LabelledExamples:
+    """`headings` are those of the labels, where they are not as in training."""
     if clash := [name for name in headings or roles.labels if name in roles.inputs]:
         raise InputError(f"{quoted(clash)} is an input. Give --label another column.")
     selection = columns.select(source, roles)
     names = ["label"] if source.is_folder else list(map(source.require, headings or roles.labels))
-    labels = kind.read(source, names, roles)
+    labels = read_labels(source, names, roles)
     unlabelled = mask_of(labels.is_null())
     weights = _weights(source, roles, unlabelled)
     if unlabelled.all():
@@ -63,28 +64,32 @@ def usable(
             count, where = counted(len(rows), "row"), source.where(rows)
             notice(f"Left out {count} of {source.name} with {fault} ({where}).")
             kept[rows] = False
-    examples = replace(source, table=selection.table)
-    side = _joined(
-        [selection.table[n] for n in sorted(roles.modalities.get("table", []), key=folded)],
-        len(source),
+    sides = [selection.table[n] for n in sorted(roles.modalities.get("table", []), key=folded)]
+    rounded, groups = list(map(_rounded, sides)), _groups(source, roles)
+    hashes = _row_hashes(contents, rounded)
+    examples = LabelledExamples(
+        **vars(source) | {"table": selection.table},
+        label_column=labels if isinstance(labels, pa.ChunkedArray) else pa.chunked_array([labels]),
+        weights=weights,
+        source_rows=np.arange(len(source)),
+        hashes=hashes,
+        exact_hashes=hashes if rounded == sides else _row_hashes(contents, sides),
+        content_hashes=_key_hashes(contents) if sides else hashes,
+        groups=groups[0],
+        path_groups=groups[1],
+        clusters=np.arange(len(source)),
     )
-    examples = _grouped(examples, source, roles).with_facts(
-        row=np.arange(len(source)), label=labels, weight=weights, content=contents, side=side
-    )
-    inputs = examples.fact("content") + "\0" + examples.fact("side")
-    examples = examples.with_facts(hash=copies.hashed(inputs))
     return examples if kept.all() else examples.take(np.flatnonzero(kept))
 
 
-def unlabelled_inputs(source: Examples, roles: Roles, held_out: Examples) -> pa.Table:
+def unlabelled_inputs(source: Examples, roles: Roles, held_out: LabelledExamples) -> pa.Table:
     """Those that can be read. A copy of a held-out row would flatter the score."""
     selection = columns.select(source, roles)
     contents, is_broken = _contents(selection.table, roles)
-    grouped = _grouped(source, source, roles).with_facts(content=contents)
-    is_related = np.zeros(len(source), bool)
-    for bond in "content", "group", "path_group":
-        known = set(held_out.fact(bond)) - {""}
-        is_related |= [key in known for key in grouped.fact(bond)]
+    ours = _key_hashes(contents), *_groups(source, roles)
+    theirs = held_out.content_hashes, held_out.groups, held_out.path_groups
+    shared = [np.isin(a, b) & (a != NO_HASH) for a, b in zip(ours, theirs, strict=True)]
+    is_related = np.any(shared, axis=0)
     faults = {
         "no readable input": is_broken | selection.is_blank,
         "a copy or a group among the held-out rows": is_related,
@@ -96,14 +101,40 @@ def unlabelled_inputs(source: Examples, roles: Roles, held_out: Examples) -> pa.
     return selection.table.filter(~np.any([*faults.values()], axis=0))
 
 
-def _grouped(examples: Examples, source: Examples, roles: Roles) -> Examples:
-    """With each row's `group` and `path_group`. Later files may lack both."""
+def _groups(source: Examples, roles: Roles) -> tuple[np.ndarray, np.ndarray]:
+    """By --group, and by --group-pattern. Later files may lack both."""
     nothing = pa.chunked_array([pa.nulls(len(source))])
     group = source.find(roles.group) if roles.group else None
-    groups = {"group": mapped(folded, tidy_column(source.table[group] if group else nothing))}
+    by_column = mapped(folded, tidy_column(source.table[group] if group else nothing))
     paths = columns.paths_in(source, roles) if roles.group_pattern else None
-    groups["path_group"] = image_paths.groups(paths or nothing, roles.group_pattern or "")
-    return examples.with_facts(**groups)
+    by_path = image_paths.groups(paths or nothing, roles.group_pattern or "")
+    return _key_hashes(by_column), _key_hashes(by_path)
+
+
+def _key_hashes(keys: pa.Array) -> np.ndarray:
+    """An empty key has no hash."""
+    encoded = keys.dictionary_encode()
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    return np.asarray(
+        np.where(distinct == "", NO_HASH, copies.hashed(distinct + "\0"))[encoded.indices]
+    )
+
+
+def _row_hashes(contents: pa.Array, sides: list[pa.ChunkedArray]) -> np.ndarray:
+    pairs = zip(contents.to_pylist(), _joined(sides, len(contents)).to_pylist(), strict=True)
+    return copies.hashed(map("\0".join, pairs))
+
+
+def _rounded(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A number under 1 keeps as many significant digits, and a whole one keeps all."""
+    if not pa.types.is_floating(column.type):
+        return column
+    values = np.nan_to_num(column.to_numpy())
+    zeros = -np.floor(np.log10(np.abs(values).clip(1e-15, 1)))
+    scale = 10 ** (DECIMALS_HASHED + zeros)
+    fractions = np.where(is_fraction := values % 1 != 0, values, 0)
+    rounded = np.where(is_fraction, (fractions * scale).round() / scale, values)
+    return pa.chunked_array([pa.array(rounded, mask=mask_of(column.is_null()))])
 
 
 def _report_unreadable(source: Examples, name: str, expected: str, rows: Rows) -> None:

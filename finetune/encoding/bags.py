@@ -6,87 +6,30 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
 from safetensors.numpy import load_file, save_file
 from scipy import sparse
-from torch import Tensor
-from torch.nn import functional
 
-from topwork.finetune.encoding.inputs import Inputs, Noise, Preprocessor, Settings, longer_than
-from topwork.finetune.encoding.lines import flattened
-from topwork.finetune.encoding.tokenizers import Tokenizer, in_pieces, load_tokenizer
-from topwork.finetune.examples import Rows
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.data.examples import Rows
+from topwork.finetune.encoding.inputs import (
+    Augmentation,
+    Inputs,
+    Preprocessor,
+    Settings,
+    longer_than,
+)
+from topwork.finetune.encoding.packing import flattened
+from topwork.finetune.encoding.tokenizers import Tokenizer, in_chunks, load_tokenizer
 
 PAIR_WEIGHT = 0.4
 """Pairs are rarer than tokens, so at full weight they drown them. Chosen on validation rows."""
-MOST_TERMS = 2**16
-MOST_CHARACTERS = 100_000
+MAX_TERMS = 2**16
+MAX_CHARACTERS = 100_000
 TOKENS = 2**24
 """More than any vocabulary has, so that one number can name a token or a pair."""
 
 
-class Sparse(NamedTuple):
-    """A matrix in compressed rows, multiplied by a kernel that every device has."""
-
-    columns: Tensor
-    values: Tensor
-    offsets: Tensor
-    width: int
-
-    @classmethod
-    def of(cls, matrix: sparse.csr_array) -> Self:
-        parts = matrix.indices.astype(np.int64), matrix.data, matrix.indptr.astype(np.int64)
-        columns, values, offsets = map(torch.from_numpy, parts)
-        return cls(columns, values, offsets, matrix.shape[1])
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.offsets) - 1, self.width
-
-    @property
-    def rows(self) -> Tensor:
-        """The row of each value."""
-        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.values))
-
-    def __matmul__(self, dense: Tensor) -> Tensor:
-        return functional.embedding_bag(
-            self.columns,
-            dense,
-            self.offsets,
-            mode="sum",
-            per_sample_weights=self.values,
-            include_last_offset=True,
-        )
-
-    def times(self, factor: float) -> Sparse:
-        return self._replace(values=self.values * factor)
-
-    def t(self) -> Sparse:
-        columns, order = self.columns.sort(stable=True)
-        offsets = torch.searchsorted(columns, torch.arange(self.width + 1, device=columns.device))
-        return Sparse(self.rows[order], self.values[order], offsets, self.shape[0])
-
-    def to_dense(self) -> Tensor:
-        return self.values.new_zeros(self.shape).index_put_((self.rows, self.columns), self.values)
-
-
-Matrix = Tensor | Sparse
-
-
-def dense(matrix: Matrix) -> Tensor:
-    return matrix if isinstance(matrix, Tensor) else matrix.to_dense()
-
-
-def squared_norms(matrix: Matrix) -> Tensor:
-    if isinstance(matrix, Tensor):
-        return torch.linalg.vector_norm(matrix, dim=1).square()
-    squares = matrix._replace(values=matrix.values.square())
-    return (squares @ matrix.values.new_ones(matrix.width, 1))[:, 0]
-
-
 @dataclass
-class Bags(Inputs):
+class SparseInputs(Inputs):
     matrix: sparse.csr_array
     truncated: Rows = field(default_factory=lambda: np.zeros(0, int))
 
@@ -96,8 +39,8 @@ class Bags(Inputs):
     def __post_init__(self) -> None:
         self.sizes = np.ones(self.matrix.shape[0], int)
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Sparse:
-        return Sparse.of(self.matrix[rows])
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> sparse.csr_array:
+        return self.matrix[rows]
 
 
 class TermCounts(NamedTuple):
@@ -109,18 +52,18 @@ class TermCounts(NamedTuple):
 
 
 def count_terms(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
-    pieces = [_count_some(tokenizer, piece) for piece in in_pieces(table)]
-    terms = np.unique(np.concatenate([piece.terms for piece in pieces]))
+    chunks = [_count_some(tokenizer, chunk) for chunk in in_chunks(table)]
+    terms = np.unique(np.concatenate([chunk.terms for chunk in chunks]))
 
-    def widened(piece: TermCounts) -> sparse.csr_array:
-        counts = piece.counts
-        columns = np.searchsorted(terms, piece.terms).astype(np.int32)[counts.indices]
+    def widened(chunk: TermCounts) -> sparse.csr_array:
+        counts = chunk.counts
+        columns = np.searchsorted(terms, chunk.terms).astype(np.int32)[counts.indices]
         return sparse.csr_array(
             (counts.data, columns, counts.indptr), (counts.shape[0], len(terms))
         )
 
     return TermCounts(
-        terms, sparse.vstack(list(map(widened, pieces)), format="csr"), pieces[0].sides
+        terms, sparse.vstack(list(map(widened, chunks)), format="csr"), chunks[0].sides
     )
 
 
@@ -129,7 +72,7 @@ def _count_some(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
     by_row = zip(*(column.to_pylist() for column in table.columns), strict=True)
     texts = [text for cells in by_row for text in (cells if sides == 2 else [" ".join(cells)])]
     # Byte-level tokenizers would tell "Card", " Card" and " card" apart.
-    evened = [" " + " ".join(text[:MOST_CHARACTERS].lower().split()) for text in texts]
+    evened = [" " + " ".join(text[:MAX_CHARACTERS].lower().split()) for text in texts]
     ids, lengths = flattened(tokenizer.encode(evened))
     rows = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     adjacent = rows[1:] == rows[:-1]
@@ -157,17 +100,17 @@ class BagPreprocessor(Preprocessor):
         is_pair = counted.terms >= TOKENS
         kept = np.flatnonzero(texts_with > is_pair)  # A pair must occur in two texts.
         kept = np.sort(
-            kept[np.argsort(-texts_with[kept], kind="stable")[: MOST_TERMS // counted.sides]]
+            kept[np.argsort(-texts_with[kept], kind="stable")[: MAX_TERMS // counted.sides]]
         )
         rarity = np.log((1 + len(texts)) / (1 + texts_with[kept])) + 1
         weights = rarity * np.where(is_pair[kept], PAIR_WEIGHT, 1)
         return cls(tokenizer, counted.terms[kept], weights.astype(np.float32))
 
-    def encode(self, table: pa.Table, hardware: Hardware) -> Bags:
+    def encode(self, table: pa.Table) -> SparseInputs:
         bags = self.weigh(count_terms(self.tokenizer, table))
-        return Bags(bags.matrix, np.flatnonzero(longer_than(MOST_CHARACTERS, table)))
+        return SparseInputs(bags.matrix, np.flatnonzero(longer_than(MAX_CHARACTERS, table)))
 
-    def weigh(self, counted: TermCounts) -> Bags:
+    def weigh(self, counted: TermCounts) -> SparseInputs:
         """Each text has unit length, or is zero if none of its terms is known."""
         _, theirs, ours = np.intersect1d(
             counted.terms, self.terms, assume_unique=True, return_indices=True
@@ -178,7 +121,7 @@ class BagPreprocessor(Preprocessor):
         values /= np.sqrt(np.bincount(known.row, values**2))[known.row]
         shape = known.shape[0], len(self.terms)
         bags = sparse.csr_array((values, (known.row, columns)), shape=shape)
-        return Bags(bags if counted.sides == 1 else _paired(bags, counted.counts))
+        return SparseInputs(bags if counted.sides == 1 else _paired(bags, counted.counts))
 
     def save(self, folder: Path) -> Settings:
         self.tokenizer.save(folder)

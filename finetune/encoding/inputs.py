@@ -8,19 +8,18 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
-from topwork.finetune.examples import Rows
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.data.examples import Rows
 
 Batch = Any
-"""A tensor, or a dict or named tuple of batches and plain settings."""
+"""An array, a sparse matrix, or a dict or named tuple of batches and plain settings."""
+Array = Any
+"""NumPy's in a batch as it is made, and a tensor once that is on its device."""
 Settings = dict[str, Any]
 """What a part of a model keeps in model.json."""
 
 
-class Noise(NamedTuple):
+class Augmentation(NamedTuple):
     """Asks for a training batch, varied a little so that it is harder to memorise."""
 
     rng: np.random.Generator
@@ -55,16 +54,16 @@ class Inputs(ABC):
         return np.zeros(0, int)
 
     @abstractmethod
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Batch: ...
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> Batch: ...
 
 
 class Preprocessor(ABC):
-    """Rows to tensors: the same object in training and in prediction."""
+    """Rows to arrays: the same object in training and in prediction."""
 
     kind: ClassVar[str]
 
     @abstractmethod
-    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
+    def encode(self, table: pa.Table) -> Inputs:
         """Encode the input columns, or raise UnreadableRows."""
 
     @abstractmethod
@@ -76,16 +75,16 @@ class Preprocessor(ABC):
 
 
 @dataclass
-class Vectors(Inputs):
+class DenseInputs(Inputs):
     """One dense vector for each row."""
 
-    values: Tensor
+    values: np.ndarray
 
     def __post_init__(self) -> None:
         self.sizes = np.ones(len(self.values), int)
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Tensor:
-        return self.values[rows]
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> np.ndarray:
+        return np.asarray(self.values[rows])
 
 
 def longer_than(characters: int, texts: pa.Table) -> np.ndarray:
@@ -101,13 +100,3 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges start, ..., start + length - 1, end to end."""
     return np.repeat(starts - offsets_of(lengths)[:-1], lengths) + np.arange(lengths.sum())
-
-
-def moved(batch: Batch, device: torch.device) -> Batch:
-    if isinstance(batch, dict):
-        return {name: moved(part, device) for name, part in batch.items()}
-    if isinstance(batch, tuple):
-        return type(batch)(*(moved(part, device) for part in batch))
-    return (
-        batch.to(device, non_blocking=device.type == "cuda") if isinstance(batch, Tensor) else batch
-    )

@@ -8,23 +8,19 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
-from torch.nn import functional
 
-from topwork.finetune import deadline
+from topwork.finetune.core import array_cache
+from topwork.finetune.core.events import tracked
 from topwork.finetune.data import images
+from topwork.finetune.data.examples import Rows
 from topwork.finetune.encoding.inputs import (
+    Array,
+    Augmentation,
     Inputs,
-    Noise,
     Preprocessor,
     Settings,
     UnreadableRows,
 )
-from topwork.finetune.events import tracked
-from topwork.finetune.examples import Rows
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.store import Store
 
 IMAGES_PER_CALL = 512
 PIXELS_PER_TOKEN = 16 * 16
@@ -34,38 +30,28 @@ LARGEST_GRID = 32
 
 
 class Pixels(NamedTuple):
-    values: Tensor  # [images, side, side, 3], uint8
-    source: Tensor  # [images]: their rows.
-    warp: Tensor | None  # [images, 2, 2]: for x and y, the size and centre of the part in view.
-
-    def floats(self) -> Tensor:
-        """[images, 3, side, side], from 0 to 1, warped on whichever device holds the batch."""
-        pixels = self.values.permute(0, 3, 1, 2).float() / 255
-        if self.warp is None:
-            return pixels
-        steps = (torch.arange(side := pixels.shape[-1], device=pixels.device) * 2 + 1) / side - 1
-        x, y = (self.warp[:, axis, :1] * steps + self.warp[:, axis, 1:] for axis in (0, 1))
-        grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-        return functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
+    values: Array  # [images, side, side, 3], uint8
+    source: Array  # [images]: their rows.
+    warp: Array | None  # [images, 2, 2]: for x and y, the size and centre of the part in view.
 
 
 @dataclass
-class Pictures(Inputs):
-    pixels_of: Callable[[Rows], Tensor]
+class ImageInputs(Inputs):
+    pixels_of: Callable[[Rows], np.ndarray]
     sizes: np.ndarray
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Pixels:
-        warp = _random_warps(len(rows), noise) if noise else None
-        return Pixels(self.pixels_of(rows), torch.from_numpy(rows), warp)
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> Pixels:
+        warp = _random_warps(len(rows), augmentation) if augmentation else None
+        return Pixels(self.pixels_of(rows), rows, warp)
 
 
 @dataclass
-class Grids(Inputs):
-    pixels_of: Callable[[Rows], Tensor]
+class FlatImageInputs(Inputs):
+    pixels_of: Callable[[Rows], np.ndarray]
     sizes: np.ndarray
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Tensor:
-        return self.pixels_of(rows).flatten(1).float().div_(255)
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> np.ndarray:
+        return self.pixels_of(rows).reshape(len(rows), -1) / np.float32(255)
 
 
 @dataclass(frozen=True)
@@ -73,9 +59,9 @@ class ImagePreprocessor(Preprocessor):
     kind: ClassVar[str] = "pixels"
     side: int
 
-    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
+    def encode(self, table: pa.Table) -> Inputs:
         size = max(1, self.side**2 // PIXELS_PER_TOKEN)
-        return Pictures(self._decoded(table.column(0), hardware), np.full(len(table), size))
+        return ImageInputs(self._decoded(table.column(0)), np.full(len(table), size))
 
     def save(self, folder: Path) -> Settings:
         return {"side": self.side}
@@ -84,24 +70,23 @@ class ImagePreprocessor(Preprocessor):
     def load(cls, folder: Path, settings: Settings) -> Self:
         return cls(**settings)
 
-    def _decoded(self, cells: pa.ChunkedArray, hardware: Hardware) -> Callable[[Rows], Tensor]:
+    def _decoded(self, cells: pa.ChunkedArray) -> Callable[[Rows], np.ndarray]:
         """Decode every image once, or on each use if there is no room to keep them."""
-        store = Store.allocate((len(cells), self.side, self.side, 3), torch.uint8, hardware)
-        if store is None:
+        opened = array_cache.allocate((len(cells), self.side, self.side, 3), np.uint8)
+        if opened is None:
             return partial(self._decode, cells)
         reasons: dict[int, str] = {}
         for start in tracked("decoding images", range(0, len(cells), IMAGES_PER_CALL)):
-            deadline.check()
             rows = np.arange(start, min(start + IMAGES_PER_CALL, len(cells)))
             try:
-                store[torch.from_numpy(rows)] = self._decode(cells, rows)
+                opened()[rows] = self._decode(cells, rows)
             except UnreadableRows as unreadable:
                 reasons |= unreadable.reasons
         if reasons:
             raise UnreadableRows(reasons)
-        return lambda rows: store[torch.from_numpy(rows)]
+        return lambda rows: opened()[rows]
 
-    def _decode(self, cells: pa.ChunkedArray, rows: Rows) -> Tensor:
+    def _decode(self, cells: pa.ChunkedArray, rows: Rows) -> np.ndarray:
         """A row that has other inputs may do without its image, and shows a white page."""
         page, some = np.full((self.side, self.side, 3), 255, np.uint8), cells.take(rows)
         found = images.map_files(partial(images.decode, side=self.side), some)
@@ -111,15 +96,15 @@ class ImagePreprocessor(Preprocessor):
         results = zip(rows.tolist(), decoded, strict=True)
         if reasons := {row: str(why) for row, why in results if isinstance(why, str)}:
             raise UnreadableRows(reasons)
-        return torch.from_numpy(np.stack(decoded))
+        return np.stack(decoded)
 
 
 @dataclass(frozen=True)
 class GridPreprocessor(ImagePreprocessor):
     kind: ClassVar[str] = "grid"
 
-    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
-        return Grids(self._decoded(table.column(0), hardware), np.ones(len(table), int))
+    def encode(self, table: pa.Table) -> Inputs:
+        return FlatImageInputs(self._decoded(table.column(0)), np.ones(len(table), int))
 
 
 def typical_side(table: pa.Table) -> int:
@@ -130,17 +115,17 @@ def typical_side(table: pa.Table) -> int:
     return int(np.percentile([side for side in sides if isinstance(side, int)] or [1], 90))
 
 
-def _random_warps(count: int, noise: Noise) -> Tensor:
+def _random_warps(count: int, augmentation: Augmentation) -> np.ndarray:
     """By default a picture only shrinks and moves within its frame, so that none of it is lost."""
-    # Drawn row by row, so that a batch is the same whether it is made whole or in pieces.
-    size, place, mirror = np.split(noise.rng.random((count, 5)), [2, 4], axis=1)
-    if noise.augment:
+    # Drawn row by row, so that a batch is the same whether it is made whole or in chunks.
+    size, place, mirror = np.split(augmentation.rng.random((count, 5)), [2, 4], axis=1)
+    if augmentation.augment:
         area = SMALLEST_CROP_AREA + (1 - SMALLEST_CROP_AREA) * size[:, 0]
         aspect = (4 / 3) ** (2 * size[:, 1] - 1)
         view = np.sqrt(np.stack([area * aspect, area / aspect], 1)).clip(max=1)
     else:
         view = 1 / (SMALLEST_SHRINK + (1 - SMALLEST_SHRINK) * size)
     shift = (2 * place - 1) * abs(1 - view)
-    if noise.augment:
+    if augmentation.augment:
         view[:, :1] *= np.where(mirror < 0.5, -1, 1)
-    return torch.from_numpy(np.stack([view, shift], axis=2)).float()
+    return np.stack([view, shift], axis=2).astype(np.float32)

@@ -7,17 +7,14 @@ from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
 from scipy import sparse
-from torch import Tensor
 
-from topwork.finetune.encoding.bags import BagPreprocessor, Matrix, Sparse
-from topwork.finetune.encoding.inputs import Batch, Inputs, Noise, Preprocessor, Settings
+from topwork.finetune.data.examples import Modality, Rows
+from topwork.finetune.encoding.bags import BagPreprocessor
+from topwork.finetune.encoding.inputs import Augmentation, Batch, Inputs, Preprocessor, Settings
 from topwork.finetune.encoding.pixels import GridPreprocessor, ImagePreprocessor
 from topwork.finetune.encoding.tables import TablePreprocessor
 from topwork.finetune.encoding.tokens import TextPreprocessor
-from topwork.finetune.examples import Modality, Rows
-from topwork.finetune.hardware import Hardware
 
 PARTS: dict[str, type[Preprocessor]] = {
     part.kind: part
@@ -44,7 +41,7 @@ class Parts(Inputs):
 
 
 @dataclass
-class Apart(Parts):
+class MultiModalInputs(Parts):
     """A batch holds each modality's own, for its own encoder."""
 
     def __post_init__(self) -> None:
@@ -55,12 +52,12 @@ class Apart(Parts):
     def is_padded(self) -> bool:
         return any(part.is_padded for part in self.parts.values())
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> dict[Modality, Batch]:
-        return {modality: part.batch(rows, noise) for modality, part in self.parts.items()}
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> dict[Modality, Batch]:
+        return {modality: part.batch(rows, augmentation) for modality, part in self.parts.items()}
 
 
 @dataclass
-class Stacked(Parts):
+class ConcatenatedInputs(Parts):
     """A batch is one matrix, of the parts side by side."""
 
     scaling: Mapping[Modality, Sequence[float]]
@@ -69,20 +66,18 @@ class Stacked(Parts):
     def __post_init__(self) -> None:
         self.sizes = next(iter(self.parts.values())).sizes
 
-    def batch(self, rows: Rows, noise: Noise | None = None) -> Matrix:
+    def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> Batch:
         batches = [part.batch(rows) for part in self.parts.values()]
         if len(batches) == 1:
-            only: Matrix = batches[0]
-            return only
+            return batches[0]
+        scaling = map(self.scaling.__getitem__, self.parts)
         scaled = [
-            (batch.cpu() - offset) * factor if isinstance(batch, Tensor) else batch.times(factor)
-            for batch, (offset, factor) in zip(
-                batches, map(self.scaling.__getitem__, self.parts), strict=True
-            )
+            (batch if sparse.issparse(batch) else batch - offset) * factor
+            for batch, (offset, factor) in zip(batches, scaling, strict=True)
         ]
-        if all(isinstance(batch, Tensor) for batch in scaled):
-            return torch.cat(scaled, dim=1)
-        return Sparse.of(sparse.hstack(list(map(as_scipy, scaled)), format="csr"))
+        if any(map(sparse.issparse, scaled)):
+            return sparse.hstack(list(map(sparse.csr_array, scaled)), format="csr")
+        return np.hstack(scaled)
 
 
 @dataclass(frozen=True)
@@ -93,12 +88,16 @@ class RowPreprocessor(Preprocessor):
     scaling: Mapping[Modality, Sequence[float]] | None = None
     """Given for a method that reads one matrix, and has no encoders."""
 
-    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
+    def encode(self, table: pa.Table) -> Inputs:
         parts = {
-            modality: part.encode(table.select(self.columns[modality]), hardware)
+            modality: part.encode(table.select(self.columns[modality]))
             for modality, part in self.parts.items()
         }
-        return Apart(parts) if self.scaling is None else Stacked(parts, self.scaling)
+        return (
+            MultiModalInputs(parts)
+            if self.scaling is None
+            else ConcatenatedInputs(parts, self.scaling)
+        )
 
     def save(self, folder: Path) -> Settings:
         parts = {
@@ -129,13 +128,8 @@ def balanced(parts: Mapping[Modality, Inputs], train: Rows) -> dict[Modality, Se
 
 def spread_of(inputs: Inputs, rows: Rows) -> float:
     """How far a row typically lies from the mean one."""
-    sample = as_scipy(inputs.batch(rows[:: len(rows) // ROWS_TO_SCALE_BY + 1])).astype(float)
+    sample = sparse.csr_array(inputs.batch(rows[:: len(rows) // ROWS_TO_SCALE_BY + 1])).astype(
+        float
+    )
     variance = sample.power(2).sum() / sample.shape[0] - (sample.mean(axis=0) ** 2).sum()
     return float(np.sqrt(variance)) if variance > 1e-9 else 0.0
-
-
-def as_scipy(matrix: Matrix) -> sparse.csr_array:
-    if isinstance(matrix, Tensor):
-        return sparse.csr_array(matrix.cpu().numpy())
-    parts = tuple(each.cpu().numpy() for each in (matrix.values, matrix.columns, matrix.offsets))
-    return sparse.csr_array(parts, shape=matrix.shape)

@@ -8,21 +8,19 @@ from typing import ClassVar, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 from scipy import sparse
 
 from topwork.finetune.data.cells import ANSWERS, are_answers, mapped
-from topwork.finetune.encoding.bags import Bags
-from topwork.finetune.encoding.inputs import Inputs, Preprocessor, Settings, Vectors
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.encoding.bags import SparseInputs
+from topwork.finetune.encoding.inputs import DenseInputs, Inputs, Preprocessor, Settings
 
 OUTLYING_SHARE = 0.005
 """At each end, this share of the values plays no part in a column's scale."""
-TAMED_FROM, TAMED_TO = 3, 6
+SOFT_CLIP_FROM, SOFT_CLIP_TO = 3, 6
 """In standard deviations. Values past the first keep their order, but never pass the second."""
-FEWEST_ROWS_OF_A_CATEGORY = 2
-MOST_CATEGORIES = 1_000
-MOST_DENSE_CATEGORIES = 512
+MIN_ROWS_OF_A_CATEGORY = 2
+MAX_CATEGORIES = 1_000
+MAX_DENSE_CATEGORIES = 512
 SECONDS_A_DAY = 86_400
 
 
@@ -46,10 +44,13 @@ class Scale:
     def features(self, values: np.ndarray) -> list[np.ndarray]:
         """A missing value is the mean, and a flag."""
         scores = np.nan_to_num((values - self.centre) / (self.spread or np.inf))
-        excess, room = (np.abs(scores) - TAMED_FROM).clip(0, 1e12), TAMED_TO - TAMED_FROM
-        sizes = np.minimum(np.abs(scores), TAMED_FROM) + room * excess / (room + excess)
-        tamed = np.copysign(sizes, scores).astype(np.float32)
-        return [tamed, np.isnan(values)] if self.has_gaps else [tamed]
+        excess, room = (
+            (np.abs(scores) - SOFT_CLIP_FROM).clip(0, 1e12),
+            SOFT_CLIP_TO - SOFT_CLIP_FROM,
+        )
+        sizes = np.minimum(np.abs(scores), SOFT_CLIP_FROM) + room * excess / (room + excess)
+        clipped = np.copysign(sizes, scores).astype(np.float32)
+        return [clipped, np.isnan(values)] if self.has_gaps else [clipped]
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,16 @@ class TablePreprocessor(Preprocessor):
         numbers, names = _simple_columns(training)
         return cls(list(map(Scale.fit, numbers)), list(map(_common, names)))
 
-    def encode(self, table: pa.Table, hardware: Hardware) -> Inputs:
+    def encode(self, table: pa.Table) -> Inputs:
         numbers, names = _simple_columns(table)
         scaled = [
             f for s, values in zip(self.scales, numbers, strict=True) for f in s.features(values)
         ]
         dense = np.array(scaled, np.float32).reshape(len(scaled), len(table)).T
         one_hot = self._one_hot(names, len(table))
-        if one_hot.shape[1] > MOST_DENSE_CATEGORIES:
-            return Bags(sparse.hstack([sparse.csr_array(dense), one_hot], format="csr"))
-        return Vectors(torch.from_numpy(np.hstack([dense, one_hot.toarray()])).contiguous())
+        if one_hot.shape[1] > MAX_DENSE_CATEGORIES:
+            return SparseInputs(sparse.hstack([sparse.csr_array(dense), one_hot], format="csr"))
+        return DenseInputs(np.ascontiguousarray(np.hstack([dense, one_hot.toarray()])))
 
     def save(self, folder: Path) -> Settings:
         return asdict(self)
@@ -128,4 +129,4 @@ def _spelt_as(known: Sequence[str], column: pa.ChunkedArray) -> pa.Array:
 def _common(column: pa.ChunkedArray) -> list[str]:
     counts = [tuple(each.values()) for each in column.value_counts().to_pylist()]
     counts.sort(key=lambda each: (-each[1], each[0]))
-    return [name for name, rows in counts[:MOST_CATEGORIES] if rows >= FEWEST_ROWS_OF_A_CATEGORY]
+    return [name for name, rows in counts[:MAX_CATEGORIES] if rows >= MIN_ROWS_OF_A_CATEGORY]

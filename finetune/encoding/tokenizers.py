@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 import tokenizers
-from tokenizers import normalizers
 
-from topwork.finetune import deadline, hub
-from topwork.finetune.errors import InputError, first_line, listed
+from topwork.finetune.core import hub
+from topwork.finetune.core.budget import downloading
+from topwork.finetune.core.errors import InputError, listed
 
 if TYPE_CHECKING:
     import tiktoken
@@ -34,27 +34,6 @@ class BackboneTokenizer:
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # A text that spells "[SEP]" is still only text.
         self._tokenizer = tokenizer
-
-    @classmethod
-    def of_backbone(cls, folder: Path, name: str) -> Self:
-        from transformers import AutoTokenizer
-
-        try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            tokenizer = loaded.backend_tokenizer
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
-            raise InputError(
-                f'The backbone "{name}" has no fast tokenizer ({first_line(error)}). '
-                "Give --backbone a text model."
-            ) from error
-        # Without vocabulary files, transformers makes a tokenizer that knows no words.
-        if tokenizer.get_vocab_size() <= len(loaded.all_special_tokens):
-            raise InputError(f'The backbone "{name}" has no vocabulary. Add its tokenizer files.')
-        stated = map(hub.read_settings, folder.glob("sentence_*_config.json"))
-        if any(each.get("do_lower_case") for each in stated):  # As sentence-transformers does.
-            steps = [normalizers.Lowercase(), tokenizer.normalizer]
-            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
-        return cls(tokenizer)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -147,10 +126,9 @@ class TiktokenTokenizer:
 Tokenizer = BackboneTokenizer | TiktokenTokenizer
 
 
-def in_pieces(table: pa.Table) -> Iterator[pa.Table]:
+def in_chunks(table: pa.Table) -> Iterator[pa.Table]:
     """Tokenizing a large table at once would take gigabytes."""
     for start in range(0, len(table), TEXTS_PER_CALL):
-        deadline.check()
         yield table[start : start + TEXTS_PER_CALL]
 
 
@@ -178,7 +156,7 @@ def _download(name: str) -> tiktoken.Encoding:
 
     threading.Thread(target=get, daemon=True).start()
     try:
-        with deadline.paused():
+        with downloading():
             return result.result(DOWNLOAD_SECONDS)
     except (OSError, ValueError) as error:
         raise InputError(

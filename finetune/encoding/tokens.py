@@ -10,13 +10,12 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from topwork.finetune.core.errors import InputError
 from topwork.finetune.encoding.inputs import Preprocessor, Settings, longer_than, offsets_of
-from topwork.finetune.encoding.lines import Tokens, flattened
-from topwork.finetune.encoding.tokenizers import BackboneTokenizer, in_pieces
-from topwork.finetune.errors import InputError
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.encoding.packing import Tokens, flattened
+from topwork.finetune.encoding.tokenizers import BackboneTokenizer, in_chunks
 
-MOST_CHARACTERS_PER_TOKEN = 24
+MAX_CHARACTERS_PER_TOKEN = 24
 
 
 class Run(NamedTuple):
@@ -39,10 +38,10 @@ class TextPreprocessor(Preprocessor):
     windows: int = 1
     joins_pairs: bool = False
 
-    def encode(self, table: pa.Table, hardware: Hardware) -> Tokens:
+    def encode(self, table: pa.Table) -> Tokens:
         is_pair = table.num_columns == 2
-        pieces = zip(*map(self._encode_some, in_pieces(table)), strict=True)
-        ids, sizes, opens_text, side, truncated = map(np.concatenate, pieces)
+        chunks = zip(*map(self._encode_some, in_chunks(table)), strict=True)
+        ids, sizes, opens_text, side, truncated = map(np.concatenate, chunks)
         return Tokens(
             np.pad(ids, (0, 1)),
             sizes,
@@ -67,7 +66,7 @@ class TextPreprocessor(Preprocessor):
         return self.tokenizer.markers()
 
     def _encode_some(self, table: pa.Table) -> tuple[np.ndarray, ...]:
-        most = self.windows * self.max_tokens * MOST_CHARACTERS_PER_TOKEN
+        most = self.windows * self.max_tokens * MAX_CHARACTERS_PER_TOKEN
         columns = [
             self.tokenizer.encode([self.prefix + text[:most] for text in column.to_pylist()])
             for column in table.columns

@@ -2,25 +2,19 @@
 
 import copy
 
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
-from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import fine_tune
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task
-from topwork.finetune.trials import Choice
-
-build = probe.build
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fitted import Fitted
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
+def fit(context: FitContext) -> Fitted:
+    features, split = context.features, context.split
+
     def train() -> Fitted:
         encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders).requires_grad_()
-        return fine_tune(encoders, features, split, task, recipe, settled)
+        return fine_tune(encoders, context)
 
-    if "distil" not in recipe.methods:
+    if not features.sharing.teacher:
         return train()
-    # It is kept to be the teacher.
-    own = recipe.model_copy(update={"student_blocks": None})
-    return features.once(("full", split.train.tobytes(), own, *settled.items()), train)
+    own = context.recipe.model_copy(update={"student_blocks": None})
+    return features.once(("full", split.train.tobytes(), own, *context.fixed_params.items()), train)

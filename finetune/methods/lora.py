@@ -7,28 +7,21 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from topwork.finetune.backbones.base import Backbone
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted
-from topwork.finetune.methods import probe
 from topwork.finetune.methods.fine_tuning import fine_tune
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task
-from topwork.finetune.trials import Choice
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fitted import Fitted
 
 ADAPTER_RATE = 2.6e-3
 """For the top block, in batches of 64. At half of it, BERT-base ended four points behind full."""
 SCALE = 2
 
-build = probe.build
 
-
-def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
-    encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders)
+def fit(context: FitContext) -> Fitted:
+    encoders = copy.deepcopy(context.features.pretrained(context.split, joined=True).encoders)
     with ExitStack() as adapters:
         for backbone in encoders.backbones.values():
-            adapters.enter_context(_adapted(backbone, recipe.lora_rank))
-        return fine_tune(encoders, features, split, task, recipe, settled, rate=ADAPTER_RATE)
+            adapters.enter_context(_adapted(backbone, context.recipe.lora_rank))
+        return fine_tune(encoders, context, rate=ADAPTER_RATE)
 
 
 @contextmanager

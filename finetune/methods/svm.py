@@ -10,20 +10,19 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from topwork.finetune import deadline
-from topwork.finetune.encoding.inputs import Settings, moved
-from topwork.finetune.events import tracked
-from topwork.finetune.examples import Split
-from topwork.finetune.features import Features
-from topwork.finetune.fitted import Fitted, Search
-from topwork.finetune.network import Head, Network, Scaler
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.backbones.tensors import to_device
+from topwork.finetune.core.budget import UNLIMITED, Budget
+from topwork.finetune.core.events import tracked
+from topwork.finetune.core.trials import HyperParams
+from topwork.finetune.encoding.inputs import Settings
+from topwork.finetune.models.network import Head, Network, Scaler
+from topwork.finetune.tasks import Targets, Task
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fitted import Fitted, Search
 from topwork.finetune.training.ridge import root_of
-from topwork.finetune.trials import Choice
 
-MOST_SUPPORT_VECTORS = 4_096
-MOST_ROWS_TO_SEARCH_GAMMA = 2_048
+MAX_SUPPORT_VECTORS = 4_096
+MAX_ROWS_TO_SEARCH_GAMMA = 2_048
 GAMMAS = (0.25, 0.5, 1.0, 2.0)
 """In units of one over the number of features, each of which has unit variance."""
 PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
@@ -57,28 +56,34 @@ def build(task: Task, settings: Settings) -> Head:
     return KernelHead(task, **settings)
 
 
-def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: Choice) -> Fitted:
+def fit(context: FitContext) -> Fitted:
+    features, split = context.features, context.split
     encoders, preprocessor, _ = features.pretrained(split)
-    lesson = features.lesson(features.embeddings(split), split, task, settled)
-    train, validation = lesson.matrices(features.hardware)
+    data = context.data(features.embeddings(split))
+    train, validation = data.matrices(context.hardware)
     assert isinstance(train, Tensor)
-    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(recipe.seed))
-    train, truth = train[order], moved(lesson.training.take(order), train.device)
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(context.recipe.seed))
+    train, truth = train[order], to_device(data.training.take(order), train.device)
 
     def search_over(gammas: Sequence[float], rows: int) -> tuple[KernelHead, Tensor, Search]:
         search = Search()
         for gamma in tracked("solving", gammas):
-            some, penalties = truth.take(torch.arange(rows)), lesson.options("penalty", PENALTIES)
-            for penalty, head in solve(task, train[:rows], some, gamma, penalties):
-                deadline.check()
+            some, penalties = (
+                truth.take(torch.arange(rows)),
+                context.candidates("penalty", PENALTIES),
+            )
+            for penalty, head in solve(
+                context.task, train[:rows], some, gamma, penalties, context.budget
+            ):
+                context.budget.check()
                 outputs = head(validation).cpu()
-                choice: Choice = {"gamma": gamma, "penalty": penalty, "rows": rows}
-                if search.add(choice, lesson.judge(outputs)):
+                choice: HyperParams = {"gamma": gamma, "penalty": penalty, "rows": rows}
+                if search.add(choice, data.validation_score(outputs)):
                     best = copy.deepcopy(head), outputs
         return *best, search
 
-    gammas = lesson.options("gamma", GAMMAS)
-    rows = min(len(train), MOST_ROWS_TO_SEARCH_GAMMA) if gammas[1:] else len(train)
+    gammas = context.candidates("gamma", GAMMAS)
+    rows = min(len(train), MAX_ROWS_TO_SEARCH_GAMMA) if gammas[1:] else len(train)
     head, outputs, search = search_over(gammas, rows)
     if rows < len(train):
         head, outputs, final = search_over([head.settings["gamma"]], len(train))
@@ -87,13 +92,18 @@ def fit(features: Features, split: Split, task: Task, recipe: Recipe, settled: C
 
 
 def solve(
-    task: Task, rows: Tensor, truth: Truth, gamma: float, penalties: Sequence[float]
+    task: Task,
+    rows: Tensor,
+    truth: Targets,
+    gamma: float,
+    penalties: Sequence[float],
+    budget: Budget = UNLIMITED,
 ) -> Iterator[tuple[float, KernelHead]]:
     """One head, solved for each penalty in turn. The first rows are the support vectors."""
-    count = min(len(rows), MOST_SUPPORT_VECTORS)
+    count = min(len(rows), MAX_SUPPORT_VECTORS)
     head = KernelHead(task, rows.shape[1], count, gamma).to(rows.device)
     head.scaler.fit(rows, per_column=True)
-    targets = task.as_vectors(truth.targets)
+    targets = task.as_vectors(truth.values)
     head.vectors, head.bias = head.scaler(rows[:count]), truth.mean(targets)
     targets = targets - head.bias
     kernel = head.kernel(head.vectors)
@@ -108,7 +118,7 @@ def solve(
     gram, moments = kernel.zero_(), torch.zeros_like(head.weight)
     pieces = (each.split(ROWS_AT_ONCE) for each in (rows, targets, truth.weights))
     for some, their_targets, weights in zip(*pieces, strict=True):
-        deadline.check()
+        budget.check()
         mapped = torch.linalg.solve_triangular(root, head.kernel(head.scaler(some)).T, upper=False)
         weighted = mapped * weights
         gram.addmm_(weighted, mapped.T)

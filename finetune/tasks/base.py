@@ -11,22 +11,22 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from topwork.finetune import metrics
-from topwork.finetune.errors import InputError, listed
-from topwork.finetune.examples import Examples, Roles, Rows, Split
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.core import metrics
+from topwork.finetune.core.errors import InputError, listed
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.data.examples import Examples, LabelledExamples, Roles, Rows, Split
 
 Scores = dict[str, np.ndarray]
 
 
-class Truth(NamedTuple):
+class Targets(NamedTuple):
     """What some rows should be given, and how much each counts."""
 
-    targets: Tensor
+    values: Tensor
     weights: Tensor
 
-    def take(self, rows: Rows | Tensor) -> Truth:
-        return Truth(self.targets[rows], self.weights[rows])
+    def take(self, rows: Rows | Tensor) -> Targets:
+        return Targets(self.values[rows], self.weights[rows])
 
     def mean(self, values: Tensor) -> Tensor:
         """Of one value, or one vector, for each row."""
@@ -34,7 +34,7 @@ class Truth(NamedTuple):
         return weights @ values / weights.sum()
 
 
-class Judgement(NamedTuple):
+class ValidationScore(NamedTuple):
     """How good some outputs are on validation rows."""
 
     score: float
@@ -111,11 +111,11 @@ class Task(ABC):
     @abstractmethod
     def encode(self, labels: np.ndarray) -> Tensor: ...
 
-    def truth(self, examples: Examples) -> Truth:
-        weights = torch.tensor(examples.fact("weight"), dtype=torch.float32)
-        return Truth(self.encode(examples.fact("label")), weights)
+    def truth(self, examples: LabelledExamples) -> Targets:
+        weights = torch.tensor(examples.weights, dtype=torch.float32)
+        return Targets(self.encode(examples.labels), weights)
 
-    def spelt(self, labels: np.ndarray) -> np.ndarray:
+    def canonical(self, labels: np.ndarray) -> np.ndarray:
         """As predictions would spell them."""
         return labels
 
@@ -147,11 +147,11 @@ class Task(ABC):
     def squares_errors(self) -> bool:
         return False
 
-    def constant_output(self, truth: Truth) -> Tensor:
+    def constant_output(self, truth: Targets) -> Tensor:
         """The best that can be said of a row without looking at it."""
-        return self.outputs_for(truth.mean(self.as_vectors(truth.targets)))
+        return self.outputs_for(truth.mean(self.as_vectors(truth.values)))
 
-    def emphasised(self, truth: Truth) -> Truth:
+    def class_weighted(self, truth: Targets) -> Targets:
         """The weights that a loss should give these rows."""
         return truth
 
@@ -177,16 +177,16 @@ class Task(ABC):
 
     # From one model's outputs to decisions.
 
-    def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
+    def calibrated(self, outputs: Tensor, truth: Targets) -> Self:
         """This task with its probabilities fitted to validation outputs."""
         return self
 
-    def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
+    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
         """This task with its thresholds or intervals fitted to validation outputs."""
         return self
 
-    def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
-        return self.emphasised(truth).mean(self.loss(outputs, truth.targets)).item()
+    def held_out_loss(self, outputs: Tensor, truth: Targets) -> float:
+        return self.class_weighted(truth).mean(self.loss(outputs, truth.values)).item()
 
     @abstractmethod
     def decide(self, outputs: Tensor) -> np.ndarray:
@@ -230,16 +230,16 @@ class Task(ABC):
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best and the worst decision for each target."""
 
-    def scores(self, outputs: Tensor, truth: Truth) -> dict[str, float]:
+    def scores(self, outputs: Tensor, truth: Targets) -> dict[str, float]:
         weights = truth.weights.double().numpy()[None]
-        found = self.metrics(truth.targets.numpy(), self.decide(outputs), weights)
+        found = self.metrics(truth.values.numpy(), self.decide(outputs), weights)
         return {name: float(values[0]) for name, values in found.items()}
 
-    def judge(self, outputs: Tensor, truth: Truth) -> Judgement:
+    def validation_score(self, outputs: Tensor, truth: Targets) -> ValidationScore:
         """As the model would score once finished, which compares fairly across models."""
         task = self.calibrated(outputs, truth).with_rule(outputs, truth)
         score = task.scores(outputs, truth)[self.metric]
-        return Judgement(score, task.held_out_loss(outputs, truth), self.metric)
+        return ValidationScore(score, task.held_out_loss(outputs, truth), self.metric)
 
 
 def best_temperature(loss_of: Callable[[Tensor], float], outputs: Tensor) -> float:

@@ -9,19 +9,23 @@ import numpy as np
 from scipy.special import expit
 from torch import Tensor
 
+from topwork.finetune.core.errors import InputError, listed, quoted
+from topwork.finetune.core.events import notice
+from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.data.cells import ANSWERS, are_answers
-from topwork.finetune.errors import InputError, listed, quoted
-from topwork.finetune.events import notice
-from topwork.finetune.examples import folded
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.data.examples import folded
 from topwork.finetune.tasks import thresholds
-from topwork.finetune.tasks.base import Scores, Truth, ratio
+from topwork.finetune.tasks.base import Scores, Targets, ratio
 from topwork.finetune.tasks.classification import Classification
-from topwork.finetune.tasks.thresholds import SURE, Tally
+from topwork.finetune.tasks.thresholds import SURE, Counts
 
 IMBALANCED_UNDER = 0.3
 OTHER_YESES = {"positive", "pos", "ja", "oui", "si", "sí", "sì", "sim", "wahr", "vrai", "да", "是"}
-MERITS = {"f1": Tally.f1, "macro_f1": Tally.macro_f1, "balanced_accuracy": Tally.balanced_accuracy}
+OBJECTIVES = {
+    "f1": Counts.f1,
+    "macro_f1": Counts.macro_f1,
+    "balanced_accuracy": Counts.balanced_accuracy,
+}
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,17 @@ class Binary(Classification):
 
     @classmethod
     def strata(cls, labels: np.ndarray) -> np.ndarray:
-        return super().strata(_respelt(labels, [name for name, _ in Counter(labels).most_common()]))
+        return super().strata(
+            _recanonical(labels, [name for name, _ in Counter(labels).most_common()])
+        )
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, columns: Sequence[str], recipe: Recipe) -> Self:
         spellings = [name for name, _ in Counter(labels).most_common()]
-        labels = _respelt(labels, spellings)
+        labels = _recanonical(labels, spellings)
         task, counts = super().from_labels(labels, columns, recipe), Counter(labels)
         if others := sorted(set(spellings) - set(counts)):
-            meant = zip(others, _respelt(np.array(others, object), task.names), strict=True)
+            meant = zip(others, _recanonical(np.array(others, object), task.names), strict=True)
             said = listed(f'"{other}" as "{name}"' for other, name in meant)
             notice(f"Yes and no are spelt in several ways. These will count alike: {said}.")
         rarer = min(reversed(task.names), key=counts.__getitem__)
@@ -73,22 +79,22 @@ class Binary(Classification):
         )
 
     def encode(self, labels: np.ndarray) -> Tensor:
-        return super().encode(self.spelt(labels))
+        return super().encode(self.canonical(labels))
 
-    def spelt(self, labels: np.ndarray) -> np.ndarray:
-        return _respelt(labels, self.names)
+    def canonical(self, labels: np.ndarray) -> np.ndarray:
+        return _recanonical(labels, self.names)
 
-    def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
-        is_true = (truth.targets == self.positive).numpy()
+    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
+        is_true = (truth.values == self.positive).numpy()
         if is_true.all() or not is_true.any():
             return self
         rows = self._margins(outputs), is_true, truth.weights.double().numpy()
         if floor := self.min_recall or self.min_precision:
-            kept = Tally.recall if self.min_recall else Tally.precision
+            kept = Counts.recall if self.min_recall else Counts.precision
             return replace(self, least_margin=thresholds.best_that_keeps(*rows, kept, floor))
-        if self.metric in MERITS or (self.is_imbalanced and self.metric != "accuracy"):
-            merit = MERITS.get(self.metric, Tally.macro_f1)
-            return replace(self, least_margin=thresholds.best(*rows, merit))
+        if self.metric in OBJECTIVES or (self.is_imbalanced and self.metric != "accuracy"):
+            objective = OBJECTIVES.get(self.metric, Counts.macro_f1)
+            return replace(self, least_margin=thresholds.best(*rows, objective))
         return self
 
     def choices(self, outputs: Tensor) -> np.ndarray:
@@ -104,8 +110,8 @@ class Binary(Classification):
         choices, margins = decisions[:, 0].astype(int), decisions[:, 1]
         is_true, is_said = targets == self.positive, choices == self.positive
         found, said, true = (weights @ each for each in (is_true & is_said, is_said, is_true))
-        tally = Tally(found, said, true, weights.sum(1))
-        scores = {"f1": tally.f1(), "precision": tally.precision(), "recall": tally.recall()}
+        counts = Counts(found, said, true, weights.sum(1))
+        scores = {"f1": counts.f1(), "precision": counts.precision(), "recall": counts.recall()}
         ranking = _ranking_scores(is_true, margins, weights)
         if is_true.all() or not is_true.any():  # There is then nothing to rank.
             ranking = {name: score for name, score in ranking.items() if name == self.metric}
@@ -123,7 +129,7 @@ class Binary(Classification):
         return np.asarray(logits[:, self.positive] - logits[:, 1 - self.positive])
 
 
-def _respelt(labels: np.ndarray, spellings: Sequence[str]) -> np.ndarray:
+def _recanonical(labels: np.ndarray, spellings: Sequence[str]) -> np.ndarray:
     """Where the spellings are all of yes and no, each answer takes the first that means it."""
     if not are_answers(spellings):
         return labels
@@ -136,7 +142,7 @@ def _positive(classes: Sequence[str], rarer: str, asked: str | None) -> str:
     if asked is None:
         yeses = (n for n in classes if ANSWERS.get(folded(n)) or folded(n) in OTHER_YESES)
         return next(yeses, rarer)
-    (meant,) = _respelt(np.array([asked], object), classes)
+    (meant,) = _recanonical(np.array([asked], object), classes)
     matches = [n for n in classes if n == meant] or [
         n for n in classes if folded(n) == folded(meant)
     ]

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from topwork.finetune.core.errors import InputError, quoted
+from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.data.cells import tidy_column
-from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples, Roles
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks.base import Scores, Truth, ratio
-from topwork.finetune.tasks.labelling import Labelling, as_classes, flagrancy
+from topwork.finetune.data.examples import Examples, Roles
+from topwork.finetune.tasks.base import Scores, Targets, ratio
+from topwork.finetune.tasks.labelling import Labelling, as_classes, severity
 
 NO_CLASS = -1
 ROUGHNESS = 0.1
@@ -61,15 +61,15 @@ class Classification(Labelling):
         return torch.tensor([numbers.setdefault(label, len(numbers)) for label in labels])
 
     def mentioned(self, labels: np.ndarray) -> set[str]:
-        return set(self.spelt(labels))
+        return set(self.canonical(labels))
 
     def headings(self, labels: np.ndarray) -> np.ndarray:
-        return self.spelt(labels)
+        return self.canonical(labels)
 
-    def emphasised(self, truth: Truth) -> Truth:
+    def class_weighted(self, truth: Targets) -> Targets:
         targets, weights = truth
         return (
-            Truth(targets, weights / targets.bincount(weights)[targets])
+            Targets(targets, weights / targets.bincount(weights)[targets])
             if self.is_balanced
             else truth
         )
@@ -93,13 +93,13 @@ class Classification(Labelling):
         chances = outputs.softmax(1)
         return chances * (1 - chances) * self.width / (self.width - 1)
 
-    def doubting_loss(self, logits: Tensor, truth: Truth) -> float:
-        known = truth.targets < self.width
+    def smoothed_loss(self, logits: Tensor, truth: Targets) -> float:
+        known = truth.values < self.width
         if not known.any():
             return math.log(self.width)
-        truth = self.emphasised(truth.take(known))
-        doubt = 2 / (len(truth.targets) + 2)
-        return truth.mean(self.loss(logits[known], truth.targets, doubt)).item()
+        truth = self.class_weighted(truth.take(known))
+        doubt = 2 / (len(truth.values) + 2)
+        return truth.mean(self.loss(logits[known], truth.values, doubt)).item()
 
     def choices(self, outputs: Tensor) -> np.ndarray:
         """Each row's class."""
@@ -139,7 +139,7 @@ class Classification(Labelling):
         )
         true = targets.numpy()
         own = np.where(true < self.width, logits[rows, true % self.width], logits.min(1))
-        return flagrancy(logits[rows, choices] - own, choices != true)
+        return severity(logits[rows, choices] - own, choices != true)
 
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         present, places = np.unique(targets, return_inverse=True)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.data import numbers
+from topwork.finetune.core.errors import InputError, counted, quoted
+from topwork.finetune.core.recipe import Recipe, flag
 from topwork.finetune.data.cells import ANSWERS, are_answers, is_list, tidy_column
-from topwork.finetune.data.kinds import are_codes
-from topwork.finetune.data.label_lists import LabelListParser
-from topwork.finetune.errors import InputError, counted, quoted
-from topwork.finetune.examples import Examples, Roles, folded
-from topwork.finetune.recipe import Recipe, flag
+from topwork.finetune.data.examples import Examples, Roles, folded
+from topwork.finetune.data.schema import numbers
+from topwork.finetune.data.schema.kinds import are_codes
+from topwork.finetune.data.schema.label_lists import LabelListParser
 from topwork.finetune.tasks.base import Task
 from topwork.finetune.tasks.binary import Binary
 from topwork.finetune.tasks.classification import Classification
@@ -22,7 +22,7 @@ from topwork.finetune.tasks.labelling import check_count
 from topwork.finetune.tasks.probability import Probability
 from topwork.finetune.tasks.regression import Regression
 
-MOST_NUMBERED_CLASSES = 20
+MAX_NUMBERED_CLASSES = 20
 """Beyond this many, numbers may as well be counts or prices as the names of classes."""
 NAME_OF_CLASSES = re.compile(r"(^|[\W_])(class|category|code|id)$", re.IGNORECASE)
 STATED: dict[str | None, type[Task]] = {
@@ -129,7 +129,7 @@ def _is_quantity(counts: Counter[str], name: str, *, is_hinted: bool) -> bool:
         return False
     values, rows = values[is_number], rows[is_number]
     are_repeated, are_whole = rows.sum() >= 2 * len(values), not (values % 1).any()
-    if not is_hinted and are_repeated and len(values) <= MOST_NUMBERED_CLASSES:
+    if not is_hinted and are_repeated and len(values) <= MAX_NUMBERED_CLASSES:
         return False
     if is_hinted or not are_whole:
         return True

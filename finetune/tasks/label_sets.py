@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from topwork.finetune.data.label_lists import SETS, FlagParser, LabelListParser
-from topwork.finetune.errors import InputError, quoted
-from topwork.finetune.examples import Examples, Roles
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.core.errors import InputError, quoted
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.data.examples import Examples, Roles
+from topwork.finetune.data.schema.label_lists import SETS, FlagParser, LabelListParser
 from topwork.finetune.tasks import thresholds
-from topwork.finetune.tasks.base import Scores, Truth
-from topwork.finetune.tasks.labelling import Labelling, as_classes, check_count, flagrancy
-from topwork.finetune.tasks.thresholds import Tally
+from topwork.finetune.tasks.base import Scores, Targets
+from topwork.finetune.tasks.labelling import Labelling, as_classes, check_count, severity
+from topwork.finetune.tasks.thresholds import Counts
 
-LEAST_CHANCE = 1e-3
+MIN_CHANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class LabelSets(Labelling):
         return targets[:, : self.width].float()
 
     def outputs_for(self, means: Tensor) -> Tensor:
-        return means.logit(LEAST_CHANCE)
+        return means.logit(MIN_CHANCE)
 
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return _cross_entropy(outputs, self.as_vectors(targets))
@@ -101,17 +101,19 @@ class LabelSets(Labelling):
     def curvature(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
 
-    def doubting_loss(self, logits: Tensor, truth: Truth) -> float:
+    def smoothed_loss(self, logits: Tensor, truth: Targets) -> float:
         doubt = 2 / (len(logits) * self.width + 2)
-        softened = self.as_vectors(truth.targets).double() * (1 - doubt) + doubt / 2
+        softened = self.as_vectors(truth.values).double() * (1 - doubt) + doubt / 2
         return truth.mean(_cross_entropy(logits, softened)).item()
 
-    def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
+    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
         """A threshold for each label where each counts the same, and else one for all."""
         logits, weights = self.logits(outputs).numpy(), truth.weights.double().numpy()
-        is_true = truth.targets[:, : self.width].numpy()
-        merit = Tally.accuracy if self.metric == "exact_match" else Tally.f1
-        shared = thresholds.best(logits.ravel(), is_true.ravel(), weights.repeat(self.width), merit)
+        is_true = truth.values[:, : self.width].numpy()
+        objective = Counts.accuracy if self.metric == "exact_match" else Counts.f1
+        shared = thresholds.best(
+            logits.ravel(), is_true.ravel(), weights.repeat(self.width), objective
+        )
         if self.metric != "macro_f1":
             return replace(self, least_logits=[shared] * self.width)
         labels = zip(logits.T, is_true.T, strict=True)
@@ -141,8 +143,8 @@ class LabelSets(Labelling):
         found, said, true = (weights @ each for each in (targets & decisions, decisions, targets))
         total = weights.sum(1)
         return {
-            "macro_f1": Tally(found, said, true, total).f1().sum(1) / max(1, (true[0] > 0).sum()),
-            "micro_f1": Tally(found.sum(1), said.sum(1), true.sum(1), total).f1(),
+            "macro_f1": Counts(found, said, true, total).f1().sum(1) / max(1, (true[0] > 0).sum()),
+            "micro_f1": Counts(found.sum(1), said.sum(1), true.sum(1), total).f1(),
             "exact_match": weights @ (targets == decisions).all(1) / total,
         }
 
@@ -150,7 +152,7 @@ class LabelSets(Labelling):
         """By the labels that are wrongly given. That a rare one is missed is no surprise."""
         true, said = targets[:, : self.width].numpy(), self.decide(outputs)
         against = np.where(said & ~true, self.logits(outputs).numpy(), -np.inf).max(1)
-        return flagrancy(against, (said != true).any(1))
+        return severity(against, (said != true).any(1))
 
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         known = targets[:, : self.width]

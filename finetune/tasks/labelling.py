@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from topwork.finetune.errors import InputError, listed, quoted
-from topwork.finetune.events import notice
-from topwork.finetune.examples import Split, folded
-from topwork.finetune.tasks.base import Task, Truth, best_temperature
+from topwork.finetune.core.errors import InputError, listed, quoted
+from topwork.finetune.core.events import notice
+from topwork.finetune.data.examples import Split, folded
+from topwork.finetune.tasks.base import Targets, Task, best_temperature
 
-MOST_CLASSES = 10_000
-FLAGRANT_ODDS = 8
-LEAST_AGREEMENT = 0.98
+MAX_CLASSES = 10_000
+SEVERE_ODDS = 8
+MIN_AGREEMENT = 0.98
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Labelling(Task):
         """The classes that occur in these labels."""
 
     @abstractmethod
-    def doubting_loss(self, logits: Tensor, truth: Truth) -> float:
+    def smoothed_loss(self, logits: Tensor, truth: Targets) -> float:
         """Against Platt's softened targets: a few rows that are all right justify no certainty."""
 
     def unknown(self, labels: np.ndarray) -> list[str]:
@@ -51,23 +51,23 @@ class Labelling(Task):
         if unheard := sorted(set(self.names) & tested - validated):
             notice(f"Scored, but with no validation rows to choose by: {quoted(unheard)}.")
 
-    def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
-        loss_of = partial(self.doubting_loss, truth=truth)
+    def calibrated(self, outputs: Tensor, truth: Targets) -> Self:
+        loss_of = partial(self.smoothed_loss, truth=truth)
         return replace(self, temperature=best_temperature(loss_of, outputs))
 
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs.double() / self.temperature
 
-    def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
-        return self.doubting_loss(self.logits(outputs), truth)
+    def held_out_loss(self, outputs: Tensor, truth: Targets) -> float:
+        return self.smoothed_loss(self.logits(outputs), truth)
 
     def disagreement(self, exact: Tensor, rough: Tensor) -> str | None:
         ours, theirs = (
             self.decode(each, probabilities=False)["prediction"] for each in (exact, rough)
         )
         share = np.mean([a == b for a, b in zip(ours.to_pylist(), theirs.to_pylist(), strict=True)])
-        if share < LEAST_AGREEMENT:
-            return f"{share:.1%} of its predictions agree with fp32's, under {LEAST_AGREEMENT:.0%}"
+        if share < MIN_AGREEMENT:
+            return f"{share:.1%} of its predictions agree with fp32's, under {MIN_AGREEMENT:.0%}"
         return None
 
     def readout(self, outputs: Tensor) -> Tensor:
@@ -77,16 +77,16 @@ class Labelling(Task):
         return {f"p_{name}": pa.array(chances[:, i]) for i, name in enumerate(self.names)}
 
 
-def flagrancy(log_odds: np.ndarray, is_wrong: np.ndarray) -> np.ndarray:
+def severity(log_odds: np.ndarray, is_wrong: np.ndarray) -> np.ndarray:
     """From the odds that a model gives against the label."""
-    return np.where(is_wrong, np.maximum(log_odds / math.log(FLAGRANT_ODDS), 1e-3), 0)
+    return np.where(is_wrong, np.maximum(log_odds / math.log(SEVERE_ODDS), 1e-3), 0)
 
 
 def check_count(count: int, column: str) -> None:
-    if count > MOST_CLASSES:
+    if count > MAX_CLASSES:
         raise InputError(
             f'"{column}" has {count:,} distinct values, over the limit of '
-            f"{MOST_CLASSES:,} classes. Give --label a column of classes."
+            f"{MAX_CLASSES:,} classes. Give --label a column of classes."
         )
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.data.cells import matrix_of
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks.base import Scores, Truth, best_temperature
+from topwork.finetune.tasks.base import Scores, Targets, best_temperature
 from topwork.finetune.tasks.regression import Regression, check_values
 
-LEAST_CHANCE = 1e-3
+MIN_CHANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,20 @@ class Probability(Regression):
     def values(self, outputs: Tensor) -> Tensor:
         return (outputs / self.temperature).sigmoid()
 
-    def calibrated(self, outputs: Tensor, truth: Truth) -> Self:
+    def calibrated(self, outputs: Tensor, truth: Targets) -> Self:
         loss_of = partial(super().held_out_loss, truth=truth)
         return replace(
             self, temperature=best_temperature(lambda each: loss_of(each.float()), outputs)
         )
 
-    def held_out_loss(self, outputs: Tensor, truth: Truth) -> float:
+    def held_out_loss(self, outputs: Tensor, truth: Targets) -> float:
         return super().held_out_loss(outputs / self.temperature, truth)
 
     def readout(self, outputs: Tensor) -> Tensor:
         return outputs / self.temperature
 
     def outputs_for(self, means: Tensor) -> Tensor:
-        return means.logit(LEAST_CHANCE)
+        return means.logit(MIN_CHANCE)
 
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         """Less the targets' own entropy, so that a perfect model has none."""

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from topwork.finetune.core.errors import InputError, counted, quoted, roughly
+from topwork.finetune.core.recipe import Recipe, bounds_in
 from topwork.finetune.data.cells import matrix_of
-from topwork.finetune.data.numbers import NumberParser
-from topwork.finetune.errors import InputError, counted, quoted, roughly
-from topwork.finetune.examples import Examples, Roles
-from topwork.finetune.recipe import Recipe, bounds_in
-from topwork.finetune.tasks.base import Scores, Task, Truth, ratio
+from topwork.finetune.data.examples import Examples, Roles
+from topwork.finetune.data.schema.numbers import NumberParser
+from topwork.finetune.tasks.base import Scores, Targets, Task, ratio
 
 COVERAGE = 0.9
-FEWEST_ROWS_FOR_A_SLOPE = 100
+MIN_ROWS_FOR_A_SLOPE = 100
 NARROWEST_SHARE = 0.8
 """No interval is narrower than this share of the mean one: errors grow more than they shrink."""
-MOST_CHANGE_OVER_REACH = 0.15
+MAX_CHANGE_OVER_REACH = 0.15
 """A shortcut that changes values by this much adds about 6% to their squared error."""
 HUBER_BEND = 0.5
-FLAGRANT_REACHES = 3
+SEVERE_REACHES = 3
 SOFTPLUS_SHARPNESS = 8
 """In standard deviations, so that a bound bends only the values near it."""
 
@@ -141,13 +141,13 @@ class Regression(Task):
     def curvature(self, outputs: Tensor) -> Tensor:
         return torch.ones_like(outputs)
 
-    def with_rule(self, outputs: Tensor, truth: Truth) -> Self:
+    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
         """Split conformal intervals, wider where the errors tend to be larger."""
         values = self.decide(outputs)[:, 0]
-        errors = np.abs(values - truth.targets.numpy())
+        errors = np.abs(values - truth.values.numpy())
         mean, spread = errors.mean(0) + 1e-12, values - values.mean(0)
         slope = ratio((spread * errors).mean(0), spread.var(0) - 1e-9)
-        slope *= len(errors) >= FEWEST_ROWS_FOR_A_SLOPE
+        slope *= len(errors) >= MIN_ROWS_FOR_A_SLOPE
         shape = np.stack([mean - slope * values.mean(0), slope, NARROWEST_SHARE * mean])
         share = min(1, COVERAGE * (len(errors) + 1) / len(errors))
         ratios, weights = errors / _reach(shape, values), truth.weights.double().numpy()
@@ -172,10 +172,10 @@ class Regression(Task):
         ours, theirs = self.decide(exact), self.decide(rough)
         changes = np.sqrt(np.mean((ours[:, 0] - theirs[:, 0]) ** 2, axis=0))
         reaches = (ours[:, 2] - ours[:, 1]).mean(0) / 2
-        if (share := ratio(changes, reaches).max()) > MOST_CHANGE_OVER_REACH:
+        if (share := ratio(changes, reaches).max()) > MAX_CHANGE_OVER_REACH:
             return (
                 f"its values differ from fp32's by {share:.0%} of their intervals' reach, "
-                f"over {MOST_CHANGE_OVER_REACH:.0%}"
+                f"over {MAX_CHANGE_OVER_REACH:.0%}"
             )
         return None
 
@@ -207,7 +207,7 @@ class Regression(Task):
         reaches = np.abs(values - targets.numpy()) / (
             _reach(np.array(self.half_widths), values) + 1e-9
         )
-        return np.asarray((reaches.max(1) - 1).clip(min=0) / (FLAGRANT_REACHES - 1))
+        return np.asarray((reaches.max(1) - 1).clip(min=0) / (SEVERE_REACHES - 1))
 
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """No error is the worst, so one that is rare on validation rows stands in."""
@@ -215,7 +215,7 @@ class Regression(Task):
         sides = np.where(np.arange(len(targets)) % 2, -1, 1)[:, None]
         best, worst = (
             np.stack([values, values - reach, values + reach], axis=1)
-            for values in (targets, targets + sides * FLAGRANT_REACHES * reach)
+            for values in (targets, targets + sides * SEVERE_REACHES * reach)
         )
         return best, worst
 

@@ -18,7 +18,7 @@ SOFTNESS = 0.1
 depends on many rows, and not on the luck of the few nearest."""
 
 
-class Tally(NamedTuple):
+class Counts(NamedTuple):
     """Weights of rows, for each of several cuts or weightings."""
 
     found: np.ndarray
@@ -45,23 +45,25 @@ class Tally(NamedTuple):
     def balanced_accuracy(self) -> np.ndarray:
         return np.asarray((self.recall() + self.negatives().recall()) / 2)
 
-    def negatives(self) -> Tally:
+    def negatives(self) -> Counts:
         found, said, true, total = self
-        return Tally(total - said - true + found, total - said, total - true, total)
+        return Counts(total - said - true + found, total - said, total - true, total)
 
 
-Merit = Callable[[Tally], np.ndarray]
+Objective = Callable[[Counts], np.ndarray]
 
 
-def best(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, merit: Merit) -> float:
+def best(
+    scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, objective: Objective
+) -> float:
     """Zero, which is even odds, if the rows are all of one kind."""
     if is_true.all() or not is_true.any():
         return 0.0
     softness = SOFTNESS * scores.std() + 1e-3
     cuts = np.linspace(scores.min() - 8 * softness, scores.max() + 8 * softness, CUTS_TRIED)
     said = expit((scores - cuts[:, None]) / softness)
-    tally = Tally(said @ (weights * is_true), said @ weights, weights @ is_true, weights.sum())
-    return float(cuts[merit(tally).argmax()])
+    counts = Counts(said @ (weights * is_true), said @ weights, weights @ is_true, weights.sum())
+    return float(cuts[objective(counts).argmax()])
 
 
 def shrunk(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, shared: float) -> float:
@@ -72,13 +74,13 @@ def shrunk(scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, shared:
     """
     count = int(is_true.sum())
     trust = count / (count + PRIOR_ROWS)
-    cut = trust * best(scores, is_true, weights, Tally.f1) + (1 - trust) * shared
+    cut = trust * best(scores, is_true, weights, Counts.f1) + (1 - trust) * shared
     most = MAX_SAID_OVER_TRUE * max(count, 1)
     return max(cut, float(np.sort(scores)[-1 - most]) + 1e-4) if most < len(scores) else cut
 
 
 def best_that_keeps(
-    scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, kept: Merit, floor: float
+    scores: np.ndarray, is_true: np.ndarray, weights: np.ndarray, kept: Objective, floor: float
 ) -> float:
     """The cut that holds precision or recall to a floor and does best by the other.
 
@@ -88,9 +90,9 @@ def best_that_keeps(
     found, said = (
         np.bincount(level_of, w)[::-1].cumsum()[::-1] for w in (weights * is_true, weights)
     )
-    tally = Tally(found, said, found[:1], said[:1])
-    holds = kept(tally) >= floor - 1e-9
-    other = tally.precision() if kept is Tally.recall else tally.recall()
-    merits = np.where(holds, other + 1e-6 * kept(tally), -1)
+    counts = Counts(found, said, found[:1], said[:1])
+    holds = kept(counts) >= floor - 1e-9
+    other = counts.precision() if kept is Counts.recall else counts.recall()
+    objectives = np.where(holds, other + 1e-6 * kept(counts), -1)
     cuts = np.append(levels[0] - 1, (levels[:-1] + levels[1:]) / 2)
-    return float(cuts[merits.argmax()]) if holds.any() else SURE
+    return float(cuts[objectives.argmax()]) if holds.any() else SURE

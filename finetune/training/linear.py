@@ -9,21 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topwork.finetune import deadline
-from topwork.finetune.encoding.bags import Matrix, squared_norms
-from topwork.finetune.encoding.inputs import moved
-from topwork.finetune.events import tracked
-from topwork.finetune.fitted import Search
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.network import LinearHead
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.tasks import Task, Truth
+from topwork.finetune.backbones.tensors import Matrix, squared_norms, to_device
+from topwork.finetune.core.budget import UNLIMITED, Budget
+from topwork.finetune.core.events import tracked
+from topwork.finetune.models.network import LinearHead
+from topwork.finetune.tasks import Targets, Task
 from topwork.finetune.training import ridge
-from topwork.finetune.training.lesson import Lesson
+from topwork.finetune.training.context import FitContext
+from topwork.finetune.training.fit_data import FitData
+from topwork.finetune.training.fitted import Search
 
 INVERSE_PENALTIES = (0.3, 1, 3, 10, 30, 100, 300, 1_000)
 """As scikit-learn's C for rows of unit length. Each solution is the start of the next."""
-FEWEST_EVALUATIONS, MOST_ITERATIONS = 10, 100
+MIN_EVALUATIONS, MAX_ITERATIONS = 10, 100
 WEIGHT_TOLERANCE = 0.02
 
 
@@ -34,39 +32,46 @@ class Solution(NamedTuple):
     search: Search
 
 
-def solve_head(lesson: Lesson, recipe: Recipe, hardware: Hardware, *, per_column: bool) -> Solution:
+def solve_head(data: FitData, context: FitContext, *, per_column: bool) -> Solution:
     """`per_column` gives each feature unit variance; otherwise they keep their proportions."""
-    train, validation = lesson.matrices(hardware)
-    head = LinearHead(train.shape[1], lesson.task.width).to(hardware.device)
+    recipe, hardware, budget = context.recipe, context.hardware, context.budget
+    train, validation = data.matrices(hardware)
+    head = LinearHead(train.shape[1], data.task.width).to(hardware.device)
     head.scaler.fit(train, per_column=per_column)
     train = head.scaler(train)
-    head.bias.detach().copy_(lesson.constant_output())
-    truth = moved(lesson.training, hardware.device)
-    is_ridge = lesson.task.is_least_squares and not recipe.l1 and ridge.is_practical(train)
+    head.bias.detach().copy_(data.constant_output())
+    truth = to_device(data.training, hardware.device)
+    is_ridge = data.task.is_least_squares and not recipe.l1 and ridge.is_practical(train)
     exact = ridge.Ridge(train, truth) if is_ridge else None
     unit = squared_norms(train).mean().item() / train.shape[0]
     is_given = recipe.l2 is not None or recipe.l1 > 0
     penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
 
     search, solutions = Search(is_by_loss=True), list[tuple[LinearHead, Tensor]]()
-    for l2 in tracked("solving", lesson.options("l2", penalties)):
-        if solutions and deadline.left() < 0:
+    for l2 in tracked("solving", context.candidates("l2", penalties)):
+        if solutions and budget.left < 0:
             search.is_cut_short = True
             break
         if exact:
             exact.solve(head, l2)
         else:
-            search.is_cut_short = not minimise(head, train, truth, lesson.task, recipe.l1, l2)
+            search.is_cut_short = not minimise(head, train, truth, data.task, recipe.l1, l2, budget)
         with torch.no_grad():
             outputs = head(validation).cpu()
         solutions.append((copy.deepcopy(head), outputs))
-        if not search.add({"l2": l2}, lesson.judge(outputs)):
+        if not search.add({"l2": l2}, data.validation_score(outputs)):
             break
     return Solution(*solutions[search.chosen], search)
 
 
 def minimise(
-    head: LinearHead, features: Matrix, truth: Truth, task: Task, l1: float, l2: float
+    head: LinearHead,
+    features: Matrix,
+    truth: Targets,
+    task: Task,
+    l1: float,
+    l2: float,
+    budget: Budget = UNLIMITED,
 ) -> bool:
     """Minimise the mean loss + l1 * |W| + l2 / 2 * W², from the head's present weights.
 
@@ -78,7 +83,7 @@ def minimise(
     variables = [head.weight, head.bias, *([gains] if l1 else [])]
     optimizer = torch.optim.LBFGS(
         variables,
-        max_iter=MOST_ITERATIONS * (10 if l1 else 1),
+        max_iter=MAX_ITERATIONS * (10 if l1 else 1),
         history_size=8,
         # A gradient g leaves the weights within about g / l2 of the minimum.
         tolerance_grad=WEIGHT_TOLERANCE * l2 / (squared_norms(features).mean().sqrt().item() or 1),
@@ -86,12 +91,12 @@ def minimise(
     )
 
     def objective() -> Tensor:
-        deadline.check()
-        if next(evaluations) > FEWEST_EVALUATIONS and deadline.left() < 0:
+        budget.check()
+        if next(evaluations) > MIN_EVALUATIONS and budget.left < 0:
             raise TimeoutError
         optimizer.zero_grad()
         weight = head.weight * gains if l1 else head.weight
-        losses = task.loss(times(weight) + head.bias, truth.targets)
+        losses = task.loss(times(weight) + head.bias, truth.values)
         loss = truth.mean(losses) + l2 / 2 * weight.square().sum()
         if l1:
             loss = loss + l1 / 2 * (head.weight.square().sum() + gains.square().sum())

@@ -7,18 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils.memory import should_reduce_batch_size
 from torch import nn
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from topwork.finetune.backbones.base import ATTENTION_KERNELS, Backbone
-
-
-def ran_out(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or should_reduce_batch_size(
-        error
-    )
 
 
 def release() -> None:

@@ -3,26 +3,26 @@
 import torch
 from torch import Tensor
 
-from topwork.finetune.encoding.bags import Matrix, dense
-from topwork.finetune.network import LinearHead
-from topwork.finetune.tasks import Truth
+from topwork.finetune.backbones.tensors import Matrix, dense
+from topwork.finetune.models.network import LinearHead
+from topwork.finetune.tasks import Targets
 
-MOST_EQUATIONS = 4_096
-MOST_SPARSE_CELLS = 2**24
+MAX_EQUATIONS = 4_096
+MAX_SPARSE_CELLS = 2**24
 ROWS_AT_ONCE = 8_192
 
 
 def is_practical(features: Matrix) -> bool:
     """Past these sizes, iterating reaches the same minimum sooner."""
     rows, width = features.shape
-    is_small = isinstance(features, Tensor) or rows * width <= MOST_SPARSE_CELLS
-    return is_small and min(rows, width) <= MOST_EQUATIONS
+    is_small = isinstance(features, Tensor) or rows * width <= MAX_SPARSE_CELLS
+    return is_small and min(rows, width) <= MAX_EQUATIONS
 
 
 class Ridge:
     """One equation for each feature, or for each row if they are fewer. All in fp64."""
 
-    def __init__(self, features: Matrix, truth: Truth) -> None:
+    def __init__(self, features: Matrix, truth: Targets) -> None:
         rows = dense(features)
         rows = rows.cpu() if rows.is_mps else rows
         targets, weights = (each.to(rows.device).double() for each in truth)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.core.recipe import Recipe
 
 WARM_UP_STEPS = 30
 """Adam's first steps move every weight by the whole rate, which can wreck a solved head."""
-LEAST_GAIN = 1 / 8
+MIN_GAIN = 1 / 8
 """Training goes on while, at the pace of its last third, twice as much of it would take this
 share off the validation loss."""
-MOST_OVER_FEWEST_EPOCHS = 4
+MAX_OVER_MIN_EPOCHS = 4
 LAST_HALVED_EPOCH = 4
 
 
@@ -43,12 +43,12 @@ class Schedule:
         fewest = max(min(round(steps / batches), epochs[1]), epochs[0], to_warm_up)
         return cls(
             fewest_epochs=recipe.epochs or fewest,
-            most_epochs=recipe.epochs or fewest * MOST_OVER_FEWEST_EPOCHS,
+            most_epochs=recipe.epochs or fewest * MAX_OVER_MIN_EPOCHS,
             batch_size=batch_size,
             learning_rate=recipe.learning_rate or learning_rate,
         )
 
-    def checks_halfway(self, epoch: int) -> bool:
+    def evaluates_halfway(self, epoch: int) -> bool:
         """Where one more epoch would be a large part of the run, it may stop after half of one."""
         return (
             self.fewest_epochs < self.most_epochs
@@ -60,10 +60,10 @@ class Schedule:
 
     def is_enough(self, losses: Mapping[float, float]) -> bool:
         """Whether to stop, given the validation loss at each number of epochs checked so far."""
-        return self._gains_under(LEAST_GAIN, losses)
+        return self._gains_under(MIN_GAIN, losses)
 
     def has_stopped_gaining(self, losses: Mapping[float, float]) -> bool:
-        return self._gains_under(LEAST_GAIN / 8, losses)
+        return self._gains_under(MIN_GAIN / 8, losses)
 
     def _gains_under(self, gain: float, losses: Mapping[float, float]) -> bool:
         *earlier, now = losses

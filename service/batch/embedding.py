@@ -9,23 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from topwork.finetune import hub, made_up, model_folder
-from topwork.finetune.data import roles as column_roles
+from topwork.finetune import backbones
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core.errors import InputError
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.data import synthetic
+from topwork.finetune.data.examples import Examples, Roles, Split
+from topwork.finetune.data.schema import roles as column_roles
 from topwork.finetune.encoding.inputs import offsets_of
 from topwork.finetune.encoding.rows import RowPreprocessor
-from topwork.finetune.errors import InputError
-from topwork.finetune.examples import Examples, Roles, Split
-from topwork.finetune.features import Features
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.int8 import Int8Pipeline
-from topwork.finetune.model import Model
-from topwork.finetune.network import Encoders, Head, Network
-from topwork.finetune.pipeline import Outputs, Pipeline
-from topwork.finetune.recipe import Recipe
-from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.features.features import Features
+from topwork.finetune.models import model_folder
+from topwork.finetune.models.inference import outputs_of
+from topwork.finetune.models.int8 import Int8Pipeline
+from topwork.finetune.models.model import Model
+from topwork.finetune.models.network import Encoders, Head, Network
+from topwork.finetune.models.pipeline import Outputs, Pipeline
 from topwork.service.batch.job import Work
 
-LEAST_COSINE = 0.98
+MIN_COSINE = 0.98
 
 
 class Unchanged(Head):
@@ -51,20 +53,22 @@ def by_backbone(name: str, head: Examples, inputs: Sequence[str], hardware: Hard
     roles = column_roles.for_a_backbone(head, inputs)
     (modality,) = roles.modalities
     # Made-up rows, so that how the rows are read does not depend on which come first.
-    sample = Examples.of(head.name, made_up.cells(modality, list(roles.inputs), 2))
+    sample = Examples.of(head.name, synthetic.cells(modality, list(roles.inputs), 2))
     features = Features(sample, roles, Recipe(backbone=name), replace(hardware, precision="fp32"))
     encoders, preprocessor, _ = features.pretrained(Split(*[np.arange(2)] * 3))
-    files = model_folder.checksums(hub.fetch(features.shelf.names[modality], weights=True))
+    files = model_folder.checksums(
+        backbones.fetch(features.backbones.names[modality], weights=True)
+    )
     return _work(roles, preprocessor, encoders, hardware, repr((name, files, len(roles.inputs))))
 
 
 def _work(
     roles: Roles, preprocessor: RowPreprocessor, encoders: Encoders, hardware: Hardware, digest: str
 ) -> Work:
-    cells = (made_up.cells(modality, names, 1) for modality, names in roles.modalities.items())
+    cells = (synthetic.cells(modality, names, 1) for modality, names in roles.modalities.items())
     row = pa.table({name: table[name] for table in cells for name in table.column_names})
     network = Network(encoders, Unchanged())
-    width = outputs_of(network, preprocessor.encode(row, hardware), np.arange(1), hardware).shape[1]
+    width = outputs_of(network, preprocessor.encode(row), np.arange(1), hardware).shape[1]
     pipeline = Pipeline(roles, preprocessor, network, hardware, width)
     if hardware.precision == "int8":
         pipeline = Int8Pipeline.of(pipeline, digest, _disagreement)
@@ -80,8 +84,6 @@ def _answer(outputs: Outputs) -> pa.Table:
 
 def _disagreement(exact: Tensor, rough: Tensor) -> str | None:
     cosine = torch.mean(functional.cosine_similarity(exact, rough)).item()
-    if cosine < LEAST_COSINE:
-        return (
-            f"its embeddings have a mean cosine of {cosine:.3f} with fp32's, under {LEAST_COSINE}"
-        )
+    if cosine < MIN_COSINE:
+        return f"its embeddings have a mean cosine of {cosine:.3f} with fp32's, under {MIN_COSINE}"
     return None

@@ -14,21 +14,22 @@ import pyarrow as pa
 import torch
 
 from topwork.finetune import team
-from topwork.finetune.atomic import check_free
+from topwork.finetune.core.atomic import check_free
+from topwork.finetune.core.errors import InputError, counted, is_disk_full
+from topwork.finetune.core.events import notice, stage
+from topwork.finetune.data import writers
+from topwork.finetune.data.examples import Examples
 from topwork.finetune.data.images import IMAGE
-from topwork.finetune.data.streams import PIECE_ROWS, Stream
-from topwork.finetune.data.summary import Summary
-from topwork.finetune.errors import InputError, counted, is_disk_full
-from topwork.finetune.events import notice, stage
-from topwork.finetune.examples import Examples
-from topwork.finetune.pipeline import Encoded, Outputs, Pipeline, Selected
-from topwork.finetune.training.inference import shared_out
-from topwork.service.batch import shards, writers
-from topwork.service.batch.tally import TRUNCATED, Labelled, Tally
+from topwork.finetune.data.profile import DataProfile
+from topwork.finetune.data.streams import CHUNK_ROWS, Stream
+from topwork.finetune.models.inference import shared_out
+from topwork.finetune.models.pipeline import Encoded, Outputs, Pipeline, Selected
+from topwork.service.batch import shards
+from topwork.service.batch.stats import TRUNCATED, BatchResult, JobStats
 
 ROWS_OF_A_BACKBONE = {"text": 2_048, "image": 256}
 """In a shard: seconds of work on a CPU, and enough to find rows of like length in."""
-MOST_OUTPUTS_OF_A_SHARD = 2**22
+MAX_OUTPUTS_OF_A_SHARD = 2**22
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Work:
     answer: Callable[[Outputs], pa.Table]
     identity: object
     """Of the model and of the options that change the answers."""
-    summary: Summary | None = None
+    profile: DataProfile | None = None
 
 
 class Shard(NamedTuple):
@@ -54,7 +55,7 @@ class Job:
         self._work, self._stream, head = work, stream, stream.head()
         self._kept = list(dict.fromkeys(map(head.require, keep))) or _own_columns(head)
         # A missing column is named before any work.
-        work.pipeline.select(next(stream.in_runs(max(1, len(head))), head))
+        work.pipeline.select(next(stream.in_slices(max(1, len(head))), head))
         nothing = work.answer(Outputs(torch.zeros(0, work.pipeline.width), {}))
         self._no_rows = self._joined(head.table[:0], nothing)
         self._identity = work.identity, version("topwork")
@@ -65,7 +66,7 @@ class Job:
         self._run(tables.append, None)
         return pa.concat_tables(tables)
 
-    def to_file(self, out: Path, shared: Path | None = None) -> Labelled:
+    def to_file(self, out: Path, shared: Path | None = None) -> BatchResult:
         """`shared` holds the shards of a job that is not this process's alone."""
         if out.exists() and any(map(out.samefile, self._stream.files)):
             raise InputError(f"--out {out} is a part of the input. Give another name.")
@@ -104,9 +105,9 @@ class Job:
         shared.mkdir(exist_ok=True)
         return shards.Shards(shared, repr(self._identity))
 
-    def _run(self, write: writers.Write, kept: shards.Shards | None) -> Labelled:
+    def _run(self, write: writers.Write, kept: shards.Shards | None) -> BatchResult:
         work, started = self._work, time.perf_counter()
-        tally = Tally(self._stream, work.pipeline.roles, work.summary)
+        stats = JobStats(self._stream, work.pipeline.roles, work.profile)
         written: Future[None] | None = None
         made = (self._shard(*run, kept) for run in enumerate(self._runs()))
         with (
@@ -117,7 +118,7 @@ class Job:
         ):
             for shard in coming:
                 answers = self._answers(shard, kept)
-                tally.add(shard.examples, shard.selected, answers, answers is shard.content)
+                stats.add(shard.examples, shard.selected, answers, answers is shard.content)
                 if written:
                     written.result()
                 written = scribe.submit(write, self._joined(shard.examples.table, answers))
@@ -129,10 +130,10 @@ class Job:
                 "The input, the model or the options have changed since this job was stopped, "
                 f"so {counted(kept.stale, 'shard')} of it had to be done again."
             )
-        return tally.summed_up(time.perf_counter() - started)
+        return stats.summed_up(time.perf_counter() - started)
 
     def _runs(self) -> Iterator[Examples]:
-        return self._stream.in_runs(_shard_rows(self._work.pipeline))
+        return self._stream.in_slices(_shard_rows(self._work.pipeline))
 
     def _shard(self, number: int, examples: Examples, kept: shards.Shards | None) -> Shard:
         pipeline = self._work.pipeline
@@ -175,8 +176,8 @@ def check_output(out: Path, data: object, *, overwrite: bool) -> None:
 def _shard_rows(pipeline: Pipeline) -> int:
     modalities, has_backbone = pipeline.roles.modalities, pipeline.network.encoder
     slow = modalities.keys() if has_backbone else modalities.keys() & {"image"}
-    limits = (team.size() * ROWS_OF_A_BACKBONE.get(modality, PIECE_ROWS) for modality in slow)
-    return max(1, min(PIECE_ROWS, MOST_OUTPUTS_OF_A_SHARD // pipeline.width, *limits))
+    limits = (team.size() * ROWS_OF_A_BACKBONE.get(modality, CHUNK_ROWS) for modality in slow)
+    return max(1, min(CHUNK_ROWS, MAX_OUTPUTS_OF_A_SHARD // pipeline.width, *limits))
 
 
 def _own_columns(examples: Examples) -> list[str]:

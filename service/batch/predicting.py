@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from topwork.finetune.errors import InputError
-from topwork.finetune.model import Model
-from topwork.finetune.pipeline import Outputs
+from topwork.finetune.core.errors import InputError
+from topwork.finetune.models.model import Model
+from topwork.finetune.models.pipeline import Outputs
 from topwork.service.batch.job import Work
-from topwork.service.batch.tally import UNSURE
+from topwork.service.batch.stats import UNSURE
 
 
 def predicting(
@@ -31,7 +31,7 @@ def predicting(
         return outputs.tabulated(columns | (chances if probabilities else {}))
 
     identity = "predict", model.digest, probabilities, top_k, min_confidence
-    return Work("predicting", model.pipeline, answer, identity, model.summary)
+    return Work("predicting", model.pipeline, answer, identity, model.profile)
 
 
 def _withheld(columns: dict[str, pa.Array], least: float) -> dict[str, pa.Array]:

@@ -9,10 +9,10 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from topwork.finetune.atomic import drafted
+from topwork.finetune.core.atomic import drafted
+from topwork.finetune.core.errors import InputError
 from topwork.finetune.data import images
-from topwork.finetune.errors import InputError
-from topwork.finetune.pipeline import Selected
+from topwork.finetune.models.pipeline import Selected
 
 ENDING = ".arrow"
 

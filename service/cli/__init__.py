@@ -4,18 +4,16 @@ import io
 import os
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from cyclopts import CycloptsError
+from cyclopts import CycloptsError, UnknownOptionError
 from pydantic import ValidationError
 
-from topwork.finetune import deadline
-from topwork.finetune.errors import InputError, NothingTrained, printable
-from topwork.finetune.recipe import explain
+from topwork.finetune.core.errors import InputError, NothingTrained, printable
+from topwork.finetune.core.recipe import explain, instead_of
 from topwork.service.cli.commands import app
-from topwork.service.process import run_and_exit
+from topwork.service.process import run_and_exit, start_the_clock
 
 
 def run() -> None:
@@ -26,14 +24,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 when done, 2 when the input or options are at fault, and 1 for anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console has every letter.
-    # A time limit counts from the start of the process, which has done nothing but compute.
-    spent = time.process_time() if arguments is None else 0
     if arguments is None:
+        start_the_clock()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with deadline.having_spent(spent), _in_any_team() as is_leader:
+        with _in_any_team() as is_leader:
             if is_leader:
                 app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+    except UnknownOptionError as error:
+        option = error.token.keyword or error.token.value
+        hint = instead_of(option)
+        return _fail(f'There is no option "{option}".{hint}' if hint else str(error), 2)
     except CycloptsError as error:
         cause = error.__cause__
         return _fail(explain(cause) if isinstance(cause, ValidationError) else str(error), 2)

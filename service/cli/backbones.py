@@ -2,8 +2,8 @@
 
 from cyclopts import App
 
-from topwork.finetune import catalogue
-from topwork.finetune.errors import InputError, listed, printable
+from topwork.finetune.backbones import catalogue
+from topwork.finetune.core.errors import InputError, listed, printable
 
 app = App(
     name="backbones",

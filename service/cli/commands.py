@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter
 
 import topwork
-from topwork.finetune.errors import InputError, counted
-from topwork.finetune.recipe import Device, Recipe, ScoringPrecision
+from topwork.finetune.core.errors import InputError, counted
+from topwork.finetune.core.recipe import Device, Recipe, ScoringPrecision
 from topwork.service.cli import backbones, jobs, serving
+from topwork.service.registry import METHODS, with_only
 
 app = App(
     name="topwork",
@@ -46,6 +47,7 @@ class Files:
 
 
 Options = Annotated[Recipe | None, Parameter(name="*", group="Options")]
+MethodName = Annotated[str, Parameter(help=f"One of {', '.join(METHODS)}.")]
 
 
 @app.command(sort_key=0)
@@ -59,15 +61,14 @@ def compare(data: str, /, *, files: Files | None = None, recipe: Options = None)
 
 
 @app.command(sort_key=1)
-def fit(data: str, /, *, method: str, files: Files | None = None, recipe: Options = None) -> None:
+def fit(
+    data: str, /, *, method: MethodName, files: Files | None = None, recipe: Options = None
+) -> None:
     """Train one method.
 
     Args:
         data: A table (CSV, Excel, JSON, Parquet), a folder or archive, or hf://OWNER/NAME.
-        method: constant, linear, knn, mlp, trees, probe, svm, top, lora, full, distil or scratch.
     """
-    from topwork.service.methods import with_only
-
     _train(data, files or Files(), with_only(method, _given(recipe)))
 
 
@@ -78,6 +79,8 @@ class Batch:
     """A .csv, .tsv, .jsonl or .parquet file."""
     keep: tuple[str, ...] = ()
     """An input column to copy to the output; repeatable. Default: all."""
+    encoding: str | None = None
+    """That of the text files, such as cp1251. Default: detected."""
     overwrite: bool = False
     """Replace the output file if it exists."""
     device: Device = "auto"
@@ -164,6 +167,7 @@ def evaluate(
     slice: tuple[str, ...] = (),
     against: Path | None = None,
     include_trained: bool = False,
+    encoding: str | None = None,
     json: bool = False,
     device: Device = "auto",
     precision: ScoringPrecision = "auto",
@@ -177,6 +181,7 @@ def evaluate(
         slice: Score each value of this column; repeatable.
         against: An older model or run. Says whether this one should replace it.
         include_trained: Also score the rows that the model learnt from, which flatters it.
+        encoding: That of a text file, such as cp1251. Default: detected.
         json: Print JSON.
         device: Where to compute. auto takes a GPU when there is one.
         precision: auto takes bf16 or fp16 where the hardware is faster with it.
@@ -185,7 +190,13 @@ def evaluate(
 
     loaded = topwork.load(model, device=device, precision=precision)
     evaluation = topwork.evaluate(
-        loaded, data, label=label, slice=slice, against=against, include_trained=include_trained
+        loaded,
+        data,
+        label=label,
+        slice=slice,
+        against=against,
+        include_trained=include_trained,
+        encoding=encoding,
     )
     if json:
         print(evaluation.model_dump_json(indent=2))
@@ -209,7 +220,7 @@ def report(
 
 
 def _source(data: tuple[str, ...]) -> object:
-    from topwork.finetune.data.sources import Paths
+    from topwork.finetune.data.readers.sources import Paths
 
     if not data:
         raise InputError("Name the data after the model.")

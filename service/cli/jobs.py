@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
-from topwork.finetune.errors import printable
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.core.errors import printable
+from topwork.finetune.core.recipe import Recipe
 from topwork.service.cli.serving import require_extra
 from topwork.service.server.jobs import Job, Kind, PredictOptions
 from topwork.service.server.settings import DEFAULT_PORT

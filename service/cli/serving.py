@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from topwork.finetune.errors import InputError
+from topwork.finetune.core.errors import InputError
 from topwork.service.server.settings import Serving, Site
 
 EXTRA = ("dbos", "fastapi", "httpx", "prometheus_client", "python_multipart", "uvicorn")

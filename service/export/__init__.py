@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from topwork.finetune import made_up
-from topwork.finetune.errors import InputError, listed, suggestion
-from topwork.finetune.examples import Examples
-from topwork.finetune.hub import read_settings
-from topwork.finetune.model import Model
+from topwork.finetune.core.errors import InputError, listed, suggestion
+from topwork.finetune.core.hub import read_settings
+from topwork.finetune.data import synthetic
+from topwork.finetune.data.examples import Examples
+from topwork.finetune.models.model import Model
 from topwork.service.export import for_onnx, for_sentence_transformers, for_timm, parts
 
 DESCRIPTION, DRAFT = "topwork.json", ".partial"
@@ -127,8 +127,8 @@ def _describe(model: Model, name: str, folder: Path, reading: dict[str, object])
 
 def _checked(model: Model, form: Format, folder: Path, tolerance: float) -> float:
     ((modality, columns),) = model.roles.modalities.items()
-    words = [str(trait.value) for trait in model.summary.counts if not trait.measure]
-    rows = made_up.cells(modality, columns, ROWS_CHECKED, words)
+    words = [str(trait.value) for trait in model.profile.counts if not trait.measure]
+    rows = synthetic.cells(modality, columns, ROWS_CHECKED, words)
     expected = model.task.readout(model.outputs(Examples.of("the check", rows)).values)
     with torch.no_grad():
         found = torch.from_numpy(form.run(folder, rows.column(0)))

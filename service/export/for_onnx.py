@@ -8,12 +8,12 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from topwork.finetune import graphs
 from topwork.finetune.backbones.text import TextBackbone
+from topwork.finetune.core.hub import read_settings
 from topwork.finetune.data import images
 from topwork.finetune.encoding.pixels import Pixels
-from topwork.finetune.hub import read_settings
-from topwork.finetune.model import Model
+from topwork.finetune.models import graphs
+from topwork.finetune.models.model import Model
 from topwork.service.export import parts
 
 GRAPH, TOKENIZER = "model.onnx", "tokenizer.json"

@@ -12,7 +12,7 @@ from topwork.finetune.backbones import sentence_modules
 from topwork.finetune.backbones.base import quiet_transformers
 from topwork.finetune.backbones.pooling import MODES, Dense, Pooling
 from topwork.finetune.backbones.text import TextBackbone, load_encoder
-from topwork.finetune.model import Model
+from topwork.finetune.models.model import Model
 from topwork.service.export import parts
 
 

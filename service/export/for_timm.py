@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from topwork.finetune.backbones.vision import TimmBackbone
-from topwork.finetune.model import Model
+from topwork.finetune.models.model import Model
 from topwork.service.export import parts
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.encoding.tokens import TextPreprocessor
-from topwork.finetune.model import Model
-from topwork.finetune.network import LinearHead
+from topwork.finetune.models.model import Model
+from topwork.finetune.models.network import LinearHead
 
 
 def obstacle(model: Model) -> str | None:

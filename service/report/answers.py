@@ -1,12 +1,12 @@
 """The four questions at the top of a report."""
 
-from topwork.finetune import metrics
-from topwork.service.comparison import verdict
-from topwork.service.comparison.results import NO_TEST, Results
+from topwork.finetune.core import metrics
+from topwork.service.evaluation import verdict
 from topwork.service.report.document import Answer
+from topwork.service.results import NO_TEST, Results
 from topwork.service.wording import amount, figure, unit
 
-MOST_STEPS = 3
+MAX_STEPS = 3
 NARROW, WIDE = 0.05, 0.1
 """How far an interval reaches: in a share or in R², or for an error, in twice that error."""
 
@@ -21,7 +21,7 @@ def _which(results: Results) -> Answer:
     headline = f"{results.best}, with {score} {title}"
     if results.against and results.against.decision != "replace":
         headline = verdict.decision(results.against).format("the old model")
-    sentences = [*verdict.on_the_rival(results.against), *verdict.on_the_best(results)]
+    sentences = [*verdict.on_the_old_model(results.against), *verdict.on_the_best(results)]
     sentences += verdict.on_the_refit(results)
     return Answer("Which model should we use?", headline, sentences)
 
@@ -70,10 +70,10 @@ def _next(results: Results) -> Answer:
     findings = [f for f in results.findings if f.clouds_the_score or f.kind != "overlap"]
     steps = [
         finding.next_step if finding.clouds_the_score else str(finding)
-        for finding in findings[:MOST_STEPS]
+        for finding in findings[:MAX_STEPS]
     ]
-    if len(findings) > MOST_STEPS:
-        steps.append(f"{len(findings) - MOST_STEPS} more are under Findings and notices.")
+    if len(findings) > MAX_STEPS:
+        steps.append(f"{len(findings) - MAX_STEPS} more are under Findings and notices.")
     headline, using = "Put the model to work", "Label new rows with topwork predict."
     if results.against and results.against.decision != "replace":
         headline, using = "Stay with the old model", "Try again with more rows, or other methods."

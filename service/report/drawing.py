@@ -25,7 +25,7 @@ SPECK, RING = (
     "m-1.8 0a1.8 1.8 0 1 0 3.6 0a1.8 1.8 0 1 0-3.6 0",
     "m-7 0a7 7 0 1 0 14 0a7 7 0 1 0-14 0",
 )
-MOST_LARGE_DOTS = 250
+MAX_LARGE_DOTS = 250
 LINE_HEIGHT = 11
 
 
@@ -103,7 +103,7 @@ def drawn(chart: Chart) -> Drawing:
     for number, series in enumerate(chart.series):
         places, tone = [(x(a), y(b)) for a, b in series.points], number % len(MARKERS)
         marker = RING if series.style == "ring" else MARKERS[tone]
-        shape = SPECK if len(places) > MOST_LARGE_DOTS else marker
+        shape = SPECK if len(places) > MAX_LARGE_DOTS else marker
         has_line, has_marks = (
             series.style in ("line", "marked line", "guide"),
             series.style not in ("line", "guide"),

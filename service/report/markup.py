@@ -8,7 +8,7 @@ from itertools import groupby
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
-from topwork.finetune.errors import printable
+from topwork.finetune.core.errors import printable
 from topwork.service.report import drawing
 from topwork.service.report.document import Block, Cards, Code, Document, Table
 

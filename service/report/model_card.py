@@ -2,15 +2,15 @@
 
 from typing import get_args
 
-from topwork.finetune import metrics
-from topwork.finetune.errors import listed
-from topwork.finetune.recipe import Kind
-from topwork.service.comparison.results import PRETRAINED, REFIT, Results
-from topwork.service.comparison.verdict import on_the_refit
-from topwork.service.methods import METHODS
+from topwork.finetune.core import metrics
+from topwork.finetune.core.errors import listed
+from topwork.finetune.core.recipe import Kind
+from topwork.service.evaluation.verdict import on_the_refit
+from topwork.service.registry import METHODS, PRETRAINED
 from topwork.service.report import redaction
 from topwork.service.report.document import Block, Code, Document, Section, Table
 from topwork.service.report.of_run import subtitle
+from topwork.service.results import REFIT, Results
 from topwork.service.wording import duration, figure, span
 
 

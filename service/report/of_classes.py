@@ -7,16 +7,16 @@ from itertools import product
 import numpy as np
 import pyarrow as pa
 
-from topwork.service.comparison.class_scores import Label, as_set, class_scores
-from topwork.service.comparison.results import Target
+from topwork.service.evaluation.class_scores import Label, as_set, class_scores
 from topwork.service.report.document import Axis, Block, Chart, Series, Table
+from topwork.service.results import Target
 from topwork.service.wording import on_weights
 
-MOST_IN_A_MATRIX, MOST_PAIRS, MOST_CURVES = 12, 15, 4
-MOST_CLASSES_LISTED = 1_000
+MAX_IN_A_MATRIX, MAX_PAIRS, MAX_CURVES = 12, 15, 4
+MAX_CLASSES_LISTED = 1_000
 BINS = 15
 THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-LEAST_CHANCE_JUDGED = 0.05
+MIN_CHANCE_JUDGED = 0.05
 """Most labels of a set are all but ruled out, and would make any model look calibrated."""
 PRECISION, RECALL = Axis("Precision", is_share=True), Axis("Recall", is_share=True)
 
@@ -28,7 +28,7 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
     worst = sorted(found, key=lambda name: found[name].f1)
     if not worst:
         return
-    if len(found) > MOST_CURVES:
+    if len(found) > MAX_CURVES:
         dots = [(each.recall, each.precision) for each in found.values()]
         yield Chart("Each class", [Series("", dots, "dots")], RECALL, PRECISION)
     traced = [
@@ -36,10 +36,10 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
     ]
     curves = [
         Series(name, _precision_by_recall(table, name, labels), "line")
-        for name in traced[:MOST_CURVES]
+        for name in traced[:MAX_CURVES]
     ]
     if curves:
-        note = "The weakest classes." * (len(traced) > MOST_CURVES)
+        note = "The weakest classes." * (len(traced) > MAX_CURVES)
         yield Chart("Precision against recall", curves, RECALL, PRECISION, note)
     classes = list(dict.fromkeys([*task.classes, *found]))
     if (confusions := _confusions(labels, predictions, weights, classes)).rows:
@@ -49,7 +49,7 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
         ["Class", "F1", "Precision", "Recall", "Test rows"],
         [
             [name, f"{s.f1:.1%}", f"{s.precision:.1%}", f"{s.recall:.1%}", f"{s.rows:,}"]
-            for name in worst[:MOST_CLASSES_LISTED]
+            for name in worst[:MAX_CLASSES_LISTED]
             for s in [found[name]]
         ],
         on_weights(weights),
@@ -65,7 +65,7 @@ def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
     if pa.types.is_list(table["label"].type):
         stated = np.concatenate([table[f"p_{name}"] for name in task.classes])
         happened = np.concatenate([[name in each for each in labels] for name in task.classes])
-        judged = stated >= min(LEAST_CHANCE_JUDGED, stated.max())
+        judged = stated >= min(MIN_CHANCE_JUDGED, stated.max())
         stated, happened = stated[judged], happened[judged]
         counts = np.tile(weights, len(task.classes))[judged]
     points, error = reliability(stated, happened, counts)
@@ -133,7 +133,7 @@ def _confusions(
     labels: Sequence[Label], predictions: Sequence[Label], weights: np.ndarray, classes: list[str]
 ) -> Table:
     """Weights are scaled to a mean of one, so that the cells add up to the number of rows."""
-    is_matrix = len(classes) <= MOST_IN_A_MATRIX and isinstance(labels[0], str)
+    is_matrix = len(classes) <= MAX_IN_A_MATRIX and isinstance(labels[0], str)
     cells, note = defaultdict[tuple[str, str], float](float), on_weights(weights)
     for label, prediction, weight in zip(
         labels, predictions, weights / weights.mean(), strict=True
@@ -151,6 +151,6 @@ def _confusions(
             note,
             shades=(counts / counts.sum(1, keepdims=True).clip(min=1e-9)).tolist(),
         )
-    pairs = sorted(cells, key=lambda pair: (-cells[pair], pair))[:MOST_PAIRS]
+    pairs = sorted(cells, key=lambda pair: (-cells[pair], pair))[:MAX_PAIRS]
     listed = [[*pair, shown(cells[pair])] for pair in pairs]
     return Table("Most confused pairs", ["True", "Predicted", "Rows"], listed, note, words=2)

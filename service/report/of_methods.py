@@ -4,18 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import mean, stdev
 
-from topwork.finetune import metrics
-from topwork.service.comparison.results import Results, Scored
+from topwork.finetune.core import metrics
 from topwork.service.report.document import Axis, Block, Chart, Point, Series, Table
-from topwork.service.wording import (
-    amount,
-    as_flags,
-    cross_validated,
-    duration,
-    figure,
-    size,
-    span,
-)
+from topwork.service.results import Results, Scored
+from topwork.service.wording import amount, as_flags, cross_validated, duration, figure, size, span
 
 SEARCHED = {"k": "k", "l2": "L2 penalty", "penalty": "Penalty", "leaves": "Leaves"}
 ON_ENOUGH_ROWS = "The marked method was best on validation rows, which alone choose."

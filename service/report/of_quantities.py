@@ -6,18 +6,18 @@ import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.data.cells import matrix_of
-from topwork.service.comparison.results import Target
 from topwork.service.report.document import Axis, Block, Chart, Series, Table
+from topwork.service.results import Target
 from topwork.service.wording import on_weights, quantity
 
-MOST_DOTS, MOST_QUANTITIES = 1_000, 8
+MAX_DOTS, MAX_QUANTITIES = 1_000, 8
 
 
 def scores(table: pa.Table, task: Target) -> Iterator[Block]:
     for name, true, said, _, _ in _each(table, task):
         # The largest errors are never sampled away.
         order = np.argsort(-np.abs(said - true))
-        rows = np.union1d(order[:20], order[:: len(order) // MOST_DOTS + 1])
+        rows = np.union1d(order[:20], order[:: len(order) // MAX_DOTS + 1])
         true, said, ends = true[rows], said[rows], [said.min(), said.max()]
         exact = Series("exactly right", [(end, end) for end in ends], "guide")
         dots = Series("", list(zip(true, said, strict=True)), "dots")
@@ -56,7 +56,7 @@ def _each(
     table: pa.Table, task: Target
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
     truths = matrix_of(table["label"].to_numpy())
-    for name, true in zip(task.labels[:MOST_QUANTITIES], truths.T, strict=False):
+    for name, true in zip(task.labels[:MAX_QUANTITIES], truths.T, strict=False):
         suffix = f"_{name}" if task.labels[1:] else ""
         said, low, high = (table[n + suffix].to_numpy() for n in ("prediction", "low", "high"))
         yield name, true, said, low, high

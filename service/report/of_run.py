@@ -4,10 +4,9 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from topwork.finetune.errors import counted, listed
-from topwork.finetune.recipe import Recipe, flag
-from topwork.service.comparison import folder
-from topwork.service.comparison.results import Glimpses, Mistake, Results
+from topwork.finetune.core.errors import counted, listed
+from topwork.finetune.core.recipe import Recipe, flag
+from topwork.service import run_folder
 from topwork.service.report import of_classes, of_methods, of_quantities, redaction
 from topwork.service.report.answers import answers
 from topwork.service.report.document import (
@@ -21,16 +20,17 @@ from topwork.service.report.document import (
     Series,
     Table,
 )
+from topwork.service.results import Mistake, ReportSamples, Results
 from topwork.service.wording import quantity
 
 
 def document(run: Path, results: Results, *, no_examples: bool) -> Document:
-    glimpses, table = folder.read_glimpses(run), folder.read_predictions(run, results.best)
+    samples, table = run_folder.read_samples(run), run_folder.read_predictions(run, results.best)
     if no_examples or results.recipe["no_examples"]:
         aliases = redaction.aliases_for(results, table)
         results = redaction.of_results(results, aliases)
         table = redaction.of_predictions(table, aliases)
-        glimpses = redaction.of_glimpses(glimpses, aliases)
+        samples = redaction.of_samples(samples, aliases)
     task = results.task
     of_target = of_classes if task.classes else of_quantities
     parts = {
@@ -44,8 +44,8 @@ def document(run: Path, results: Results, *, no_examples: bool) -> Document:
         "Would more labels help?": of_methods.learning_curve(results),
         f"Where {results.best} goes wrong": of_target.scores(table, task),
         "Confidence": of_target.confidence(table, task),
-        "The most confident mistakes": _mistakes(glimpses),
-        "Maps of the rows": _maps(glimpses),
+        "The most confident mistakes": _mistakes(samples),
+        "Maps of the rows": _maps(samples),
         "Training curves and searches": of_methods.training(results),
         "All scores": of_methods.all_scores(results),
         "How to reproduce this run": _reproduction(results),
@@ -100,10 +100,10 @@ def _reproduction(results: Results) -> Iterator[Block]:
     yield Table("", ["Column", "Role"], list(results.data.columns.items())[:200], words=2)
 
 
-def _mistakes(glimpses: Glimpses) -> Iterator[Block]:
-    if glimpses.mistakes:
+def _mistakes(samples: ReportSamples) -> Iterator[Block]:
+    if samples.mistakes:
         yield "Test rows that the best model got plainly wrong. Some may be mislabelled."
-        yield Cards(list(map(_card, glimpses.mistakes)))
+        yield Cards(list(map(_card, samples.mistakes)))
 
 
 def _card(mistake: Mistake) -> Card:
@@ -123,15 +123,15 @@ def _card(mistake: Mistake) -> Card:
     return Card(mistake.place, lines, mistake.thumbnail)
 
 
-def _maps(glimpses: Glimpses) -> Iterator[Block]:
-    if glimpses.maps:
+def _maps(samples: ReportSamples) -> Iterator[Block]:
+    if samples.maps:
         yield (
             "Validation rows of the commonest groups, laid out by t-SNE so that like rows lie "
             "close. The cleaner the islands, the easier the task. Long distances mean nothing."
         )
-    for title, places in glimpses.maps.items():
-        rows = list(zip(glimpses.groups, places, strict=True))
-        names = sorted(set(glimpses.groups))
+    for title, places in samples.maps.items():
+        rows = list(zip(samples.groups, places, strict=True))
+        names = sorted(set(samples.groups))
         yield Chart(
             title, [Series(n, [p for group, p in rows if group == n], "dots") for n in names]
         )

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 
-from topwork.finetune import metrics
-from topwork.service.comparison import pairing
-from topwork.service.comparison.results import Results
+from topwork.finetune.core import metrics
+from topwork.service.evaluation import pairing
 from topwork.service.report.document import Answer, Code, Document, Section, Table
 from topwork.service.report.of_run import command, subtitle
+from topwork.service.results import Results
 from topwork.service.wording import amount, duration, figure, size, span, unit
 
 
@@ -43,7 +43,9 @@ def document(runs: Mapping[Path, Results]) -> Document:
         [Answer("Which run is better?", headline, sentences)],
         [
             Section(
-                "Best models", [_best_models(runs), *[Table("", header, pairs)] * bool(pairs)], True
+                "Best models",
+                [_best_models(runs), *[Table("", header, pairs)] * bool(pairs)],
+                True,
             ),
             Section("Every method", [_every_method(runs)], True),
             Section(

@@ -6,8 +6,16 @@ from contextlib import contextmanager
 
 from rich import progress
 
-from topwork.finetune.errors import printable
-from topwork.finetune.events import Event, Finished, Notice, Progress, Resumed, Started, listening
+from topwork.finetune.core.errors import printable
+from topwork.finetune.core.events import (
+    Event,
+    Finished,
+    Notice,
+    Progress,
+    Resumed,
+    Started,
+    listening,
+)
 from topwork.service.report.terminal import console
 from topwork.service.wording import duration
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from topwork.service.comparison.class_scores import Label, as_set
-from topwork.service.comparison.results import MAX_ROWS_OF_A_RARE_NAME, Glimpses, Results, Slice
+from topwork.service.evaluation.class_scores import Label, as_set
+from topwork.service.results import MAX_ROWS_OF_A_RARE_NAME, ReportSamples, Results, Slice
 
 Aliases = Mapping[str, str]
 
@@ -58,12 +58,12 @@ def of_predictions(table: pa.Table, aliases: Aliases) -> pa.Table:
     return table.rename_columns([chances.get(name, name) for name in table.column_names])
 
 
-def of_glimpses(glimpses: Glimpses, aliases: Aliases) -> Glimpses:
+def of_samples(samples: ReportSamples, aliases: Aliases) -> ReportSamples:
     groups = [
         aliases.get(group) or " + ".join(aliases.get(name, name) for name in group.split(" + "))
-        for group in glimpses.groups
+        for group in samples.groups
     ]
-    return Glimpses(mistakes=[], groups=groups, maps=glimpses.maps)
+    return ReportSamples(mistakes=[], groups=groups, maps=samples.maps)
 
 
 def _hide_rare_values(slices: list[Slice]) -> None:

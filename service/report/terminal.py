@@ -7,21 +7,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from topwork.finetune import metrics
-from topwork.finetune.errors import counted, listed, printable
-from topwork.service.comparison.results import (
-    Candidate,
-    Evaluation,
-    Failed,
-    Plan,
-    Results,
-    Slice,
-    Target,
-)
-from topwork.service.comparison.verdict import on_the_refit, on_the_rival
+from topwork.finetune.core import metrics
+from topwork.finetune.core.errors import counted, listed, printable
+from topwork.service.evaluation.verdict import on_the_old_model, on_the_refit
+from topwork.service.results import Candidate, Evaluation, Failed, Plan, Results, Slice, Target
 from topwork.service.wording import as_flags, cross_validated, duration, figure, span
 
-MOST_COLUMNS_NAMED = 12
+MAX_COLUMNS_NAMED = 12
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -60,7 +52,7 @@ def show_plan(plan: Plan) -> None:
 
 def _columns(roles: dict[str, str]) -> str:
     """Each with its role, or by role where they are many."""
-    if len(roles) <= MOST_COLUMNS_NAMED:
+    if len(roles) <= MAX_COLUMNS_NAMED:
         return listed((f"{name} ({role})" for name, role in roles.items()), len(roles))
     named = {role: [n for n in roles if roles[n] == role] for role in dict.fromkeys(roles.values())}
     return "; ".join(f"{listed(names, 4)} ({role})" for role, names in named.items())
@@ -144,7 +136,7 @@ def show_evaluation(evaluation: Evaluation) -> None:
         name, value = metrics.title(metric), figure(metric, score.value)
         say(f"  {name:<{width}} {value:>8}  (95% interval {span(metric, score)})")
     _show_slices(evaluation.slices)
-    for sentence in on_the_rival(evaluation.against):
+    for sentence in on_the_old_model(evaluation.against):
         say(sentence)
 
 

@@ -12,13 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 from starlette.background import BackgroundTask
 
-from topwork.finetune import model_folder
-from topwork.finetune.errors import InputError, first_line
-from topwork.service.comparison import folder as run_folder
-from topwork.service.server.desk import Desk
-from topwork.service.server.jobs import Job, Kind, Refusal
+from topwork.finetune.core.errors import InputError, first_line
+from topwork.finetune.models import model_folder
+from topwork.service import run_folder as run_folder
+from topwork.service.server.job_service import JobService
+from topwork.service.server.jobs import HTTPError, Job, Kind
 from topwork.service.server.online import Online
-from topwork.service.server.settings import MOST_ROWS_A_REQUEST
+from topwork.service.server.settings import MAX_ROWS_A_REQUEST
 from topwork.service.server.uploads import Files
 
 REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -30,7 +30,7 @@ class Rows(BaseModel):
 
     rows: Annotated[
         list[dict[str, str | int | float | bool | None]],
-        Field(min_length=1, max_length=MOST_ROWS_A_REQUEST),
+        Field(min_length=1, max_length=MAX_ROWS_A_REQUEST),
     ]
     """Each has the model's input columns. An image is its file's bytes in base64."""
     probabilities: bool = False
@@ -47,9 +47,9 @@ class ServedModel(BaseModel):
     classes: list[str]
 
 
-def desk_of(request: Request) -> Desk:
-    desk: Desk = request.app.state.desk
-    return desk
+def jobs_of(request: Request) -> JobService:
+    service: JobService = request.app.state.service
+    return service
 
 
 def online_of(request: Request) -> Online:
@@ -73,7 +73,7 @@ async def predict(request: Request, model: str, body: Rows) -> Response:
 @router.get("/v1/models/{model}")
 def describe_model(request: Request, model: str, method: str | None = None) -> ServedModel:
     """The columns that a model reads, with their kinds, and its classes."""
-    folder = desk_of(request).model_of(model, method)
+    folder = jobs_of(request).model_of(model, method)
     inputs, task = model_folder.inputs_in(folder), model_folder.task_in(folder)
     return ServedModel(inputs=inputs, classes=task.classes)
 
@@ -101,7 +101,7 @@ def submit_job(
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> Job:
     files = files_of(data=data, test=test, validation=validation, unlabelled=unlabelled)
-    return desk_of(request).submit(kind, files, _parsed(options), model, idempotency_key)
+    return jobs_of(request).submit(kind, files, _parsed(options), model, idempotency_key)
 
 
 @router.get("/v1/jobs")
@@ -111,31 +111,31 @@ def list_jobs(
     offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
 ) -> list[Job]:
     """Newest first."""
-    return desk_of(request).store.jobs(limit, offset)
+    return jobs_of(request).store.jobs(limit, offset)
 
 
 @router.get("/v1/jobs/{job}")
 def show_job(request: Request, job: str) -> Job:
-    return desk_of(request).store.job(job)
+    return jobs_of(request).store.job(job)
 
 
 @router.post("/v1/jobs/{job}/cancel")
 def cancel_job(request: Request, job: str) -> Job:
     """A job that has ended is left as it is."""
-    desk_of(request).store.cancel(job)
+    jobs_of(request).store.cancel(job)
     return show_job(request, job)
 
 
 @router.post("/v1/jobs/{job}/retry", status_code=202)
 def retry_job(request: Request, job: str) -> Job:
     """A new job, which goes on from what a failed or cancelled one had done."""
-    return desk_of(request).retry(job)
+    return jobs_of(request).retry(job)
 
 
 @router.delete("/v1/jobs/{job}", status_code=204)
 def delete_job(request: Request, job: str) -> None:
     """Remove a job that has ended, with its uploads and its models."""
-    desk_of(request).delete(job)
+    jobs_of(request).delete(job)
 
 
 @router.get("/v1/jobs/{job}/log", response_class=Response)
@@ -143,7 +143,7 @@ def download_log(
     request: Request, job: str, start: Annotated[int, Query(ge=0, lt=2**40)] = 0
 ) -> Response:
     """From byte `start`."""
-    store, text = desk_of(request).store, b""
+    store, text = jobs_of(request).store, b""
     if (log := store.home.job(store.job(job).id).log).exists():
         with log.open("rb") as file:
             file.seek(start)
@@ -153,35 +153,35 @@ def download_log(
 
 @router.get("/v1/jobs/{job}/report", response_class=FileResponse)
 def download_report(request: Request, job: str, format: Literal["html", "md"] = "html") -> Response:
-    report = desk_of(request).run_of(job) / f"report.{format}"
+    report = jobs_of(request).run_of(job) / f"report.{format}"
     return FileResponse(report, headers={"Content-Security-Policy": REPORT_POLICY})
 
 
 @router.get("/v1/jobs/{job}/results", response_class=FileResponse)
 def download_results(request: Request, job: str) -> Response:
-    return FileResponse(desk_of(request).run_of(job) / run_folder.RESULTS)
+    return FileResponse(jobs_of(request).run_of(job) / run_folder.RESULTS)
 
 
 @router.get("/v1/jobs/{job}/predictions", response_class=FileResponse)
 def download_predictions(request: Request, job: str, method: str | None = None) -> Response:
     """A predict job's output. Of a run, a method's predictions on the test rows."""
-    desk = desk_of(request)
-    if (found := desk.store.job(job)).kind == "predict":
-        (file,) = desk.store.result(job).glob("predictions.*")
+    service = jobs_of(request)
+    if (found := service.store.job(job)).kind == "predict":
+        (file,) = service.store.result(job).glob("predictions.*")
         name = f"{Path(found.data).stem}-labelled{file.suffix}"
         return FileResponse(file, filename=name)
-    name = desk.model_of(job, method or run_folder.read_results(desk.run_of(job)).tested).name
-    file = desk.run_of(job) / run_folder.PREDICTIONS / f"{name}.parquet"
+    name = service.model_of(job, method or run_folder.read_results(service.run_of(job)).tested).name
+    file = service.run_of(job) / run_folder.PREDICTIONS / f"{name}.parquet"
     if not file.exists():
-        raise Refusal(404, "This model learnt from the test rows, so it has no predictions.")
+        raise HTTPError(404, "This model learnt from the test rows, so it has no predictions.")
     return FileResponse(file, filename=f"test-{file.name}")
 
 
 @router.get("/v1/jobs/{job}/model", response_class=FileResponse)
 def download_model(request: Request, job: str, method: str | None = None) -> Response:
     """The best model's folder, or a method's, as a zip."""
-    desk = desk_of(request)
-    folder = desk.model_of(desk.store.job(job).id, method)
+    service = jobs_of(request)
+    folder = service.model_of(service.store.job(job).id, method)
     zipped = tempfile.NamedTemporaryFile()  # noqa: SIM115 - It goes once it has been sent.
     with zipfile.ZipFile(zipped, "w") as archive:
         for file in sorted(folder.rglob("*")):

@@ -16,12 +16,12 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from topwork.finetune.errors import InputError
-from topwork.finetune.hardware import Hardware
-from topwork.service.server import api, crew, faults, logs, monitoring, pages
-from topwork.service.server.desk import Desk
-from topwork.service.server.guard import Guard, Token
-from topwork.service.server.loaded import LoadedModels
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core.errors import InputError
+from topwork.service.server import api, error_responses, logs, monitoring, pages, worker_pool
+from topwork.service.server.auth import AuthMiddleware, Token
+from topwork.service.server.job_service import JobService
+from topwork.service.server.model_cache import ModelCache
 from topwork.service.server.online import Online
 from topwork.service.server.settings import Serving, Site
 from topwork.service.server.store import Store
@@ -35,7 +35,7 @@ def serve(site: Site, serving: Serving) -> None:
     given = os.environ.get("TOPWORK_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(24)
     app = make_app(site, serving, store, Token(token))
-    for name in app.state.desk.given_models:
+    for name in app.state.service.given_models:
         asyncio.run(app.state.online.models.get((name, None)))
     config = uvicorn.Config(
         app,
@@ -51,14 +51,14 @@ def serve(site: Site, serving: Serving) -> None:
     if not given:
         print(f"Token: {token}\nSign in: {address}/sign-in#{token}", flush=True)
     _stop_on_a_signal()  # uvicorn stops, and then raises the signal again.
-    with nullcontext() if serving.no_worker else crew.working(site, store):
+    with nullcontext() if serving.no_worker else worker_pool.working(site, store):
         uvicorn.Server(config).run([listener])
     log.info("stopped")
 
 
 def work(site: Site) -> None:
     stop = _stop_on_a_signal()
-    with crew.working(site, _opened(site)):
+    with worker_pool.working(site, _opened(site)):
         stop.wait()
     log.info("stopped")
 
@@ -75,20 +75,24 @@ def make_app(site: Site, serving: Serving, store: Store, token: Token) -> FastAP
         docs_url=None,  # These pages load their scripts from elsewhere.
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"model": faults.Fault, "description": "The cause of a refusal"}},
+        responses={
+            "4XX": {"model": error_responses.Fault, "description": "The cause of a refusal"}
+        },
         generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
     )
     state = app.state
-    state.token, state.desk = token, Desk(store, serving)
+    state.token, state.service = token, JobService(store, serving)
     hardware = Hardware.choose(site.device, serving.precision)
-    state.online = Online(LoadedModels(state.desk.model_of, hardware, serving.model_gib * 2**30))
+    state.online = Online(ModelCache(state.service.model_of, hardware, serving.model_gib * 2**30))
     state.registry = monitoring.registry_of(store, state.online)
     app.include_router(api.router)
     app.include_router(pages.router)
-    for kind in (*faults.EXPECTED, Exception):
-        app.add_exception_handler(kind, faults.answer_to)
-    app.add_middleware(Guard, token=token, most_upload_bytes=int(serving.upload_gib * 2**30))
+    for kind in (*error_responses.EXPECTED, Exception):
+        app.add_exception_handler(kind, error_responses.answer_to)
+    app.add_middleware(
+        AuthMiddleware, token=token, most_upload_bytes=int(serving.upload_gib * 2**30)
+    )
     app.add_middleware(monitoring.Monitor, registry=state.registry)
     _declare_token(app.openapi())
     return app

@@ -12,9 +12,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from topwork.finetune import events, fence
-from topwork.finetune.atomic import write_text
-from topwork.finetune.errors import InputError, NothingTrained, counted, first_line, is_disk_full
+from topwork.finetune.core import events, sandbox
+from topwork.finetune.core.atomic import write_text
+from topwork.finetune.core.errors import (
+    InputError,
+    NothingTrained,
+    counted,
+    first_line,
+    is_disk_full,
+)
+from topwork.service import loading
 from topwork.service.process import run_and_exit
 from topwork.service.report.progress import showing_progress
 from topwork.service.server import processes
@@ -32,7 +39,7 @@ def main(attempt: Path, device: Any, part: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Its worker decides what a stop means for it.
     os.nice(NICENESS)
     folder = JobFolder(attempt.parent)
-    fence.put_up(folder.input, Path(os.environ["TMPDIR"]))
+    sandbox.enter(folder.input, Path(os.environ["TMPDIR"]))
     if part == "help":
         _predict(folder, attempt, device, part)
         return
@@ -87,14 +94,13 @@ def _inherit(folder: JobFolder, attempt: Path) -> None:
 
 
 def _predict(folder: JobFolder, attempt: Path, device: Any, part: str) -> list[str]:
-    from topwork.finetune.data import sources
-    from topwork.service import methods
+    from topwork.finetune.data.readers import sources
     from topwork.service.batch.job import Job
     from topwork.service.batch.predicting import predicting
 
     order = folder.order()
     options = PredictOptions.model_validate(order.options)
-    model = methods.load(
+    model = loading.load(
         folder.path.parents[1] / str(order.model_folder),
         device="auto" if options.precision == "int8" else device,
         precision=options.precision,

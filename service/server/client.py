@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 import httpx
 
-from topwork.finetune.atomic import check_free, drafted
-from topwork.finetune.errors import InputError, first_line, printable
+from topwork.finetune.core.atomic import check_free, drafted
+from topwork.finetune.core.errors import InputError, first_line, printable
 from topwork.service.server.jobs import ACTIVE, Job, Kind
 
 SECONDS_BETWEEN_LOOKS = 1

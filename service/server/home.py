@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from topwork.service.server.jobs import Order, Progress
+from topwork.service.server.jobs import JobRequest, Progress
 
 ID = re.compile("[0-9a-f]{16}")
 SECONDS_UPLOADS_WAIT = 24 * 3600
@@ -52,8 +52,8 @@ class JobFolder:
         number = max((int(each.name.split("-")[1]) for each in self.attempts), default=0) + 1
         return Path(tempfile.mkdtemp(prefix=f"attempt-{number:03}-", dir=self.path))
 
-    def order(self) -> Order:
-        return Order.model_validate_json(self.order_file.read_bytes())
+    def order(self) -> JobRequest:
+        return JobRequest.model_validate_json(self.order_file.read_bytes())
 
     def progress(self) -> Progress:
         with suppress(OSError, ValueError):

@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from topwork.finetune.recipe import Repeatable, ScoringPrecision
+from topwork.finetune.core.recipe import Repeatable, ScoringPrecision
 
 Kind = Literal["compare", "fit", "predict"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 
-class Refusal(Exception):
+class HTTPError(Exception):
     """A request that will not be met, and the HTTP status that says why."""
 
     def __init__(self, status: int, cause: str) -> None:
@@ -39,7 +39,7 @@ class PredictOptions(BaseModel):
     """auto takes bf16 or fp16 where that is faster. int8 is checked against fp32."""
 
 
-class Order(BaseModel):
+class JobRequest(BaseModel):
     """Kept as job.json."""
 
     kind: Kind

@@ -9,29 +9,29 @@ from typing import NamedTuple
 
 import torch
 
-from topwork.finetune.model import Model
-from topwork.service.server import answering
-from topwork.service.server.answering import Answers, Question, Row
-from topwork.service.server.jobs import Refusal
-from topwork.service.server.loaded import Key, LoadedModels
-from topwork.service.server.settings import MOST_WAITING_CHARACTERS, MOST_WAITING_ROWS
+from topwork.finetune.models.model import Model
+from topwork.service.server import batching
+from topwork.service.server.batching import Answers, PredictRequest, Row
+from topwork.service.server.jobs import HTTPError
+from topwork.service.server.model_cache import Key, ModelCache
+from topwork.service.server.settings import MAX_WAITING_CHARACTERS, MAX_WAITING_ROWS
 
-MOST_BATCH_ROWS = 256
-MOST_LANES, FEWEST_REQUESTS_A_LANE = 4, 6
+MAX_BATCH_ROWS = 256
+MAX_LANES, MIN_REQUESTS_A_LANE = 4, 6
 """Cores gain little by sharing a small batch, so a CPU runs its parts side by side."""
-SHARE_TO_LINGER, MOST_SECONDS_TO_LINGER = 1 / 2, 0.03
+SHARE_TO_LINGER, MAX_SECONDS_TO_LINGER = 1 / 2, 0.03
 
 
 class Request(NamedTuple):
     model: Model
-    question: Question
+    question: PredictRequest
     answers: asyncio.Future[Answers]
 
 
 class Online:
-    def __init__(self, models: LoadedModels) -> None:
+    def __init__(self, models: ModelCache) -> None:
         self.models, self._cores = models, torch.get_num_threads()
-        self._lanes = min(self._cores, MOST_LANES) if models.hardware.device.type == "cpu" else 1
+        self._lanes = min(self._cores, MAX_LANES) if models.hardware.device.type == "cpu" else 1
         self._threads = ThreadPoolExecutor(self._lanes)
         self._queue: list[Request] = []
         self._batcher: asyncio.Task[None] | None = None
@@ -40,14 +40,16 @@ class Online:
     async def predict(self, key: Key, rows: Sequence[Row], *, probabilities: bool) -> Answers:
         characters = sum(length_hint(cell) for row in rows for cell in row.values())
         if (
-            self.waiting_rows + len(rows) > MOST_WAITING_ROWS
-            or self._waiting_characters + characters > MOST_WAITING_CHARACTERS
+            self.waiting_rows + len(rows) > MAX_WAITING_ROWS
+            or self._waiting_characters + characters > MAX_WAITING_CHARACTERS
         ):
-            raise Refusal(429, "Too many rows are waiting to be predicted. Try again in a moment.")
+            raise HTTPError(
+                429, "Too many rows are waiting to be predicted. Try again in a moment."
+            )
         self._count(1, len(rows), characters)
         try:
             model = await self.models.get(key)
-            question = Question.to(model, rows, probabilities=probabilities)
+            question = PredictRequest.to(model, rows, probabilities=probabilities)
             self._queue.append(request := Request(model, question, asyncio.Future()))
             if not self._batcher or self._batcher.done():
                 self._batcher = asyncio.create_task(self._empty_the_queue())
@@ -64,14 +66,14 @@ class Online:
     async def _empty_the_queue(self) -> None:
         while self._queue:
             batch, started, self._most_waiting = self._next_batch(), time.monotonic(), self._waiting
-            lanes = max(1, min(self._lanes, len(batch) // FEWEST_REQUESTS_A_LANE))
+            lanes = max(1, min(self._lanes, len(batch) // MIN_REQUESTS_A_LANE))
             threads = self._cores // lanes
             await asyncio.gather(*(self._serve(batch[n::lanes], threads) for n in range(lanes)))
             await self._linger(SHARE_TO_LINGER * (time.monotonic() - started))
 
     async def _linger(self, seconds: float) -> None:
         """Those who were just answered tend to ask again, and a fuller batch costs less a row."""
-        end, expected = time.monotonic() + min(seconds, MOST_SECONDS_TO_LINGER), self._most_waiting
+        end, expected = time.monotonic() + min(seconds, MAX_SECONDS_TO_LINGER), self._most_waiting
         while expected > max(1, len(self._queue)) and time.monotonic() < end:
             await asyncio.sleep(0.001)
 
@@ -79,7 +81,7 @@ class Online:
         """The oldest request, and others for its model."""
         model, rows, batch, rest = self._queue[0].model, 0, [], []
         for request in self._queue:
-            if request.model is model and rows < MOST_BATCH_ROWS:
+            if request.model is model and rows < MAX_BATCH_ROWS:
                 batch.append(request)
                 rows += len(request.question.rows)
             else:
@@ -90,7 +92,7 @@ class Online:
     async def _serve(self, batch: list[Request], threads: int) -> None:
         def compute() -> list[Answers | Exception]:
             torch.set_num_threads(threads)
-            return answering.answer(batch[0].model, [request.question for request in batch])
+            return batching.answer(batch[0].model, [request.question for request in batch])
 
         try:
             answers = await asyncio.wrap_future(self._threads.submit(compute))

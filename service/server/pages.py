@@ -6,13 +6,14 @@ from fastapi import APIRouter, Form, Request, UploadFile
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse, Response
 
-from topwork.finetune import metrics, model_folder
-from topwork.finetune.errors import InputError
-from topwork.service.comparison.folder import read_results
+from topwork.finetune.core import metrics
+from topwork.finetune.core.errors import InputError
+from topwork.finetune.models import model_folder
+from topwork.service.run_folder import read_results
 from topwork.service.server import preview, uploads
-from topwork.service.server.api import desk_of, files_of, online_of
-from topwork.service.server.desk import Desk
-from topwork.service.server.guard import SESSION_SECONDS
+from topwork.service.server.api import files_of, jobs_of, online_of
+from topwork.service.server.auth import SESSION_SECONDS
+from topwork.service.server.job_service import JobService
 from topwork.service.server.rendering import page
 
 JOBS_A_PAGE, CLASSES_SHOWN = 25, 5
@@ -45,21 +46,21 @@ def sign_out(request: Request) -> Response:
 
 @router.get("/")
 def front_page(request: Request, older: int = 0) -> Response:
-    desk, older = desk_of(request), min(max(older, 0), 2**31)
-    jobs = desk.store.jobs(JOBS_A_PAGE + 1, older)
+    service, older = jobs_of(request), min(max(older, 0), 2**31)
+    jobs = service.store.jobs(JOBS_A_PAGE + 1, older)
     more = older + JOBS_A_PAGE if len(jobs) > JOBS_A_PAGE else None
-    return page("front", jobs=jobs[:JOBS_A_PAGE], more=more, models=desk.given_models)
+    return page("front", jobs=jobs[:JOBS_A_PAGE], more=more, models=service.given_models)
 
 
 @router.post("/uploads")
 def upload(request: Request, data: UploadFile) -> Response:
-    saved = uploads.save(desk_of(request).store.home, files_of(data=data))
+    saved = uploads.save(jobs_of(request).store.home, files_of(data=data))
     return _go_to(f"/uploads/{saved.path.name}")
 
 
 @router.get("/uploads/{name}")
 def preview_page(request: Request, name: str) -> Response:
-    found = uploads.find(desk_of(request).store.home, name)
+    found = uploads.find(jobs_of(request).store.home, name)
     return page("preview", upload=name, preview=preview.of(found))
 
 
@@ -73,13 +74,13 @@ def start(
 ) -> Response:
     ignored = [column for column in ignore or () if column != label]
     given = {"label": label, "ignore": ignored, "time_limit": time_limit}
-    desk, options = desk_of(request), {option: each for option, each in given.items() if each}
-    return _go_to(f"/jobs/{desk.start(uploads.find(desk.store.home, name), options).id}")
+    service, options = jobs_of(request), {option: each for option, each in given.items() if each}
+    return _go_to(f"/jobs/{service.start(uploads.find(service.store.home, name), options).id}")
 
 
 @router.get("/jobs/{name}")
 def job_page(request: Request, name: str) -> Response:
-    return _job_page(desk_of(request), name)
+    return _job_page(jobs_of(request), name)
 
 
 @router.post("/jobs/{name}/try")
@@ -96,7 +97,7 @@ async def try_model(request: Request, name: str) -> Response:
     chances = [(key[2:], each) for key, each in answer.items() if key.startswith("p_") and each]
     return await run_in_threadpool(
         _job_page,
-        desk_of(request),
+        jobs_of(request),
         name,
         typed={column: cell for column, cell in row.items() if isinstance(cell, str)},
         answer=answer,
@@ -106,37 +107,39 @@ async def try_model(request: Request, name: str) -> Response:
 
 @router.post("/batches")
 def label_file(request: Request, model: Annotated[str, Form()], data: UploadFile) -> Response:
-    job = desk_of(request).submit("predict", files_of(data=data), {}, model)
+    job = jobs_of(request).submit("predict", files_of(data=data), {}, model)
     return _go_to(f"/jobs/{job.id}")
 
 
 @router.post("/jobs/{name}/cancel")
 def cancel(request: Request, name: str) -> Response:
-    desk_of(request).store.cancel(name)
+    jobs_of(request).store.cancel(name)
     return _go_to(f"/jobs/{name}")
 
 
 @router.post("/jobs/{name}/retry")
 def retry(request: Request, name: str) -> Response:
-    return _go_to(f"/jobs/{desk_of(request).retry(name).id}")
+    return _go_to(f"/jobs/{jobs_of(request).retry(name).id}")
 
 
 @router.post("/jobs/{name}/delete")
 def delete(request: Request, name: str) -> Response:
-    desk_of(request).delete(name)
+    jobs_of(request).delete(name)
     return _go_to("/")
 
 
-def _job_page(desk: Desk, name: str, **trial: Any) -> Response:
+def _job_page(service: JobService, name: str, **trial: Any) -> Response:
     """A model that the operator gave has the same page, without a job."""
-    job = None if name in desk.given_models else desk.store.job(name)
+    job = None if name in service.given_models else service.store.job(name)
     values: dict[str, Any] = {"results": None, "inputs": None, "answer": None, "typed": {}}
     if job is None or (job.status == "succeeded" and job.kind != "predict"):
-        values["inputs"] = model_folder.inputs_in(desk.model_of(name))
+        values["inputs"] = model_folder.inputs_in(service.model_of(name))
     if job and values["inputs"]:
-        results = values["results"] = read_results(desk.run_of(name))
+        results = values["results"] = read_results(service.run_of(name))
         values["metric"] = metrics.title(results.metric)
-    return page("job", name=name, job=job, has_workers=bool(desk.store.workers()), **values | trial)
+    return page(
+        "job", name=name, job=job, has_workers=bool(service.store.workers()), **values | trial
+    )
 
 
 def _go_to(path: str) -> Response:

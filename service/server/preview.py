@@ -11,18 +11,19 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from topwork.finetune import fence
-from topwork.finetune.atomic import write_text
-from topwork.finetune.data import images, sources
+from topwork.finetune.core import sandbox
+from topwork.finetune.core.atomic import write_text
+from topwork.finetune.core.errors import InputError
+from topwork.finetune.data import images
 from topwork.finetune.data.cells import as_text, values_of
+from topwork.finetune.data.readers import sources
 from topwork.finetune.data.streams import Stream
-from topwork.finetune.errors import InputError
 from topwork.service.server import processes
 from topwork.service.server.home import JobFolder
-from topwork.service.server.jobs import Refusal
+from topwork.service.server.jobs import HTTPError
 
 ROWS_SHOWN, CHARACTERS_SHOWN = 8, 160
-MOST_SECONDS = 120
+MAX_SECONDS = 120
 _places = threading.Semaphore(4)
 
 
@@ -43,7 +44,7 @@ class Preview(BaseModel):
 def of(upload: JobFolder) -> Preview:
     if not (kept := upload.path / "preview.json").exists():
         if not _places.acquire(blocking=False):
-            raise Refusal(429, "The server is busy with other previews. Reload in a moment.")
+            raise HTTPError(429, "The server is busy with other previews. Reload in a moment.")
         try:
             _make(upload, kept)
         finally:
@@ -61,7 +62,7 @@ def _make(upload: JobFolder, kept: Path) -> None:
         ) as child,
     ):
         try:
-            child.wait(MOST_SECONDS)
+            child.wait(MAX_SECONDS)
         except subprocess.TimeoutExpired:
             child.kill()
             raise InputError(f"{name} takes too long to preview. Use topwork jobs.") from None
@@ -74,7 +75,7 @@ def _read(name: str) -> Preview:
     is_archive = name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz"))
     # Only training reads a table of labels that comes with its images.
     stream = Stream.of(sources.read(name)) if is_archive else sources.stream(name)
-    first = next(stream.pieces())
+    first = next(stream.chunks())
     # A folder's first images are all of one class.
     step = max(1, len(first) // ROWS_SHOWN) if first.is_folder else 1
     table = first.table.take(np.arange(0, len(first), step)[:ROWS_SHOWN])
@@ -94,7 +95,7 @@ def _shown(name: str, column: pa.ChunkedArray) -> Column:
 
 if __name__ == "__main__":
     processes.when_orphaned(lambda: os._exit(1))
-    fence.put_up(Path.cwd(), Path(os.environ["TMPDIR"]))
+    sandbox.enter(Path.cwd(), Path(os.environ["TMPDIR"]))
     try:
         write_text(Path(sys.argv[2]), _read(sys.argv[1]).model_dump_json())
     except InputError as error:

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from topwork.finetune.recipe import Device, Precision
+from topwork.finetune.core.recipe import Device, Precision
 
-MOST_REQUEST_BYTES = 2**25
+MAX_REQUEST_BYTES = 2**25
 """Of any request that is not an upload."""
-MOST_ROWS_A_REQUEST = 1_000
-MOST_WAITING_ROWS, MOST_WAITING_CHARACTERS = 4_096, 2**28
+MAX_ROWS_A_REQUEST = 1_000
+MAX_WAITING_ROWS, MAX_WAITING_CHARACTERS = 4_096, 2**28
 """For online prediction, over all clients."""
 DEFAULT_PORT = 8000
 

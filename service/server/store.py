@@ -9,10 +9,10 @@ import sqlalchemy as sql
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus
 from dbos import error as dbos_errors
 
-from topwork.finetune.atomic import write_text
-from topwork.finetune.errors import InputError, first_line
+from topwork.finetune.core.atomic import write_text
+from topwork.finetune.core.errors import InputError, first_line
 from topwork.service.server.home import ID, Home
-from topwork.service.server.jobs import Job, Outcome, Refusal, Status
+from topwork.service.server.jobs import HTTPError, Job, Outcome, Status
 from topwork.service.server.settings import Site
 
 FORMAT = 1
@@ -87,7 +87,7 @@ class Store:
     def result(self, name: str) -> Path:
         """The folder of the attempt that succeeded."""
         if (status := _status(record := self._record(name))) != "succeeded":
-            raise Refusal(409, f"Job {name} has no result: its status is {status}.")
+            raise HTTPError(409, f"Job {name} has no result: its status is {status}.")
         return self.home.job(name).path / _outcome(record).attempt
 
     def cancel(self, name: str) -> None:
@@ -150,7 +150,7 @@ class Store:
     def _record(self, name: str) -> WorkflowStatus:
         is_known = ID.fullmatch(name) and self._has_files(name)
         if not (records := is_known and self._queue.list_workflows(workflow_ids=[name])):
-            raise Refusal(404, "There is no such job.")
+            raise HTTPError(404, "There is no such job.")
         return records[0]
 
     def _job(self, record: WorkflowStatus) -> Job:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import BinaryIO
 
-from topwork.finetune.data import sources
-from topwork.finetune.errors import InputError, listed
+from topwork.finetune.core.errors import InputError, listed
+from topwork.finetune.data.readers import sources
 from topwork.service.server.home import ID, Home, JobFolder
-from topwork.service.server.jobs import Order, Refusal
+from topwork.service.server.jobs import HTTPError, JobRequest
 
 Files = Mapping[str, tuple[str, BinaryIO]]
 """For data, and for any test and so on: the client's name for it, and its contents."""
@@ -32,7 +32,7 @@ def save(home: Home, files: Files) -> JobFolder:
                 shutil.copyfileobj(stream, copy)
                 copy.seek(0)
                 digest.update(hashlib.file_digest(copy, "sha256").digest())
-        order = Order(kind="compare", files=names, options={}, fingerprint=digest.hexdigest())
+        order = JobRequest(kind="compare", files=names, options={}, fingerprint=digest.hexdigest())
         upload.order_file.write_text(order.model_dump_json(), encoding="utf-8")
     return upload
 
@@ -40,7 +40,7 @@ def save(home: Home, files: Files) -> JobFolder:
 def find(home: Home, name: str) -> JobFolder:
     upload = JobFolder(home.incoming / name)
     if not (ID.fullmatch(name) and upload.order_file.is_file()):
-        raise Refusal(404, "This upload has been started, or has expired. Upload it again.")
+        raise HTTPError(404, "This upload has been started, or has expired. Upload it again.")
     return upload
 
 

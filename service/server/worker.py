@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from dbos import DBOS, DBOSPortableJSONSerializer
 from sqlalchemy.exc import DBAPIError
 
-from topwork.finetune.errors import first_line
+from topwork.finetune.core.errors import first_line
 from topwork.service.server import logs, processes
 from topwork.service.server.home import OUTCOME, JobFolder
 from topwork.service.server.jobs import Outcome

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from topwork.finetune.errors import InputError
-    from topwork.finetune.model import Model
-    from topwork.finetune.recipe import Recipe
+    from topwork.finetune.core.errors import InputError
+    from topwork.finetune.core.recipe import Recipe
+    from topwork.finetune.models.model import Model
     from topwork.service.api import Run, compare, evaluate, fit, plan
-    from topwork.service.methods import load
+    from topwork.service.loading import load
     from topwork.service.report.writing import report
     from topwork.service.using import embed, export, predict
 
@@ -30,10 +30,10 @@ __all__ = [
 
 # Names are imported on first use, because PyTorch takes seconds to import.
 _HOMES = {
-    "InputError": "finetune.errors",
-    "Model": "finetune.model",
-    "Recipe": "finetune.recipe",
-    "load": "service.methods",
+    "InputError": "finetune.core.errors",
+    "Model": "finetune.models.model",
+    "Recipe": "finetune.core.recipe",
+    "load": "service.loading",
     "report": "service.report.writing",
     **dict.fromkeys(["embed", "export", "predict"], "service.using"),
 }

@@ -8,8 +8,8 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from tests import samples
 from topwork.baselines import knn
-from topwork.finetune import hub
-from topwork.finetune.encoding.bags import Sparse
+from topwork.finetune.backbones.tensors import Sparse
+from topwork.finetune.core import hub
 from topwork.finetune.tasks.classification import ROUGHNESS, Classification
 
 BASELINES = ["constant", "linear", "knn", "mlp"]
@@ -18,7 +18,7 @@ BASELINES = ["constant", "linear", "knn", "mlp"]
 @pytest.mark.parametrize("form", [torch.from_numpy, lambda x: Sparse.of(sparse.csr_array(x))])
 @pytest.mark.parametrize("distance", knn.DISTANCES)
 def test_neighbours_vote_as_in_scikit_learn(form, distance, monkeypatch):
-    monkeypatch.setattr(knn, "MOST_NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr(knn, "MAX_NUMBERS_AT_ONCE", 1)
     rng = np.random.default_rng(0)
     rows = (rng.random((140, 20)) * (rng.random((140, 20)) < 0.6)).astype(np.float32)
     stored, asked, targets = rows[:100], rows[100:], rng.integers(0, 3, 100)

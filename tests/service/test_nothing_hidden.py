@@ -14,7 +14,7 @@ from PIL import Image
 import topwork
 from tests import samples
 from topwork.finetune.data import images
-from topwork.service.server import answering
+from topwork.service.server import batching
 
 TEXTS = samples.texts(60)
 
@@ -29,8 +29,8 @@ def test_truncated_texts_are_counted_in_every_interface(train, tmp_path, method,
     assert "Truncated 2 texts of 3" in " ".join(found.notices)
     with pytest.warns(UserWarning, match="Truncated 2 texts of 3"):
         model.predict(rows["text"])
-    question = answering.Question([{"text": text} for text in rows["text"]], False)
-    (answers,) = answering.answer(model, [question])
+    question = batching.PredictRequest([{"text": text} for text in rows["text"]], False)
+    (answers,) = batching.answer(model, [question])
     assert [each.get("truncated") for each in answers] == [True, None, True]
 
 

@@ -13,11 +13,11 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 import topwork
 from tests import samples
-from topwork.finetune import hub
 from topwork.finetune.backbones import colours, vision
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core import hub
 from topwork.finetune.data import images
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.models.inference import outputs_of
 
 CPU = Hardware.choose("cpu", "fp32")
 SIDE = 64

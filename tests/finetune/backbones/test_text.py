@@ -11,15 +11,15 @@ from transformers import AutoModel, AutoTokenizer
 
 import topwork
 from tests import samples
-from topwork.finetune import hub
 from topwork.finetune.backbones import base, text
 from topwork.finetune.backbones.frozen import FrozenOutputs
-from topwork.finetune.encoding import lines
-from topwork.finetune.encoding.inputs import Noise
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core import hub
+from topwork.finetune.encoding import packing
+from topwork.finetune.encoding.inputs import Augmentation
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer
 from topwork.finetune.encoding.tokens import TextPreprocessor
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.models.inference import outputs_of
 
 CPU = Hardware.choose("cpu", "fp32")
 LIMIT = 24
@@ -73,8 +73,8 @@ def case(request):
 @pytest.fixture
 def calm(monkeypatch):
     """Asks for a training batch, but with no tokens dropped."""
-    monkeypatch.setattr(lines, "TOKEN_DROPOUT", 0)
-    return Noise(np.random.default_rng(0), augment=False)
+    monkeypatch.setattr(packing, "TOKEN_DROPOUT", 0)
+    return Augmentation(np.random.default_rng(0), augment=False)
 
 
 def test_padded_batches_match_the_plain_pass(case):

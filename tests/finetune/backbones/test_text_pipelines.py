@@ -17,11 +17,11 @@ from torch.nn.functional import normalize
 
 import topwork
 from tests import samples
-from topwork.finetune import hub
 from topwork.finetune.backbones import text
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core import hub
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.models.inference import outputs_of
 
 CPU = Hardware.choose("cpu", "fp32")
 TEXTS = ["My Bank loan", "rose", "please the hotel and my FERRY ticket again today", "tax and seed"]

@@ -13,12 +13,12 @@ from torchvision.transforms.v2 import functional
 from transformers import AutoModel
 
 from tests import samples
-from topwork.finetune import hub
 from topwork.finetune.backbones import vision
 from topwork.finetune.backbones.frozen import FrozenOutputs
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core import hub
 from topwork.finetune.data import images
-from topwork.finetune.hardware import Hardware
-from topwork.finetune.training.inference import outputs_of
+from topwork.finetune.models.inference import outputs_of
 
 CPU = Hardware.choose("cpu", "fp32")
 SIDE = 56

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from tests import samples
-from topwork.finetune import store
+from topwork.finetune.backbones import tensor_cache
+from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.data import images
-from topwork.finetune.encoding.inputs import Noise
-from topwork.finetune.encoding.pixels import ImagePreprocessor, Pictures
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.encoding.inputs import Augmentation
+from topwork.finetune.encoding.pixels import ImageInputs, ImagePreprocessor
 
 
 def warped_ramps(*, augment):
-    """Pictures that run from 0 at the left to 1 at the right in red, and top to bottom in green."""
+    """ImageInputs that run from 0 at the left to 1 at the right in red, and top to bottom in green."""
     ramp = torch.linspace(0, 255, 32).to(torch.uint8).expand(32, 32)
     picture = torch.stack([ramp, ramp.T, ramp * 0], dim=-1)
-    inputs = Pictures(lambda rows: picture.expand(len(rows), -1, -1, -1), np.ones(200, int))
-    return inputs.batch(np.arange(200), Noise(np.random.default_rng(0), augment)).floats()
+    inputs = ImageInputs(lambda rows: picture.expand(len(rows), -1, -1, -1), np.ones(200, int))
+    return inputs.batch(np.arange(200), Augmentation(np.random.default_rng(0), augment)).floats()
 
 
 def test_by_default_pictures_vary_but_are_never_cropped_or_mirrored():
@@ -46,7 +46,7 @@ def test_pixels_are_the_same_wherever_they_are_kept(place, monkeypatch):
         return ImagePreprocessor(16).encode(table, Hardware.choose("cpu")).batch(np.array([5, 1]))
 
     in_memory = pixels().values
-    monkeypatch.setattr(store, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(tensor_cache, "MAX_BYTES_IN_MEMORY", 0)
     if place == "nowhere":
-        monkeypatch.setattr(store.Store, "allocate", lambda *_: None)
+        monkeypatch.setattr(tensor_cache.TensorCache, "allocate", lambda *_: None)
     assert pixels().values.equal(in_memory)

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 
 from tests import samples
 from topwork import InputError
-from topwork.finetune import hub
+from topwork.finetune.core import hub
 from topwork.finetune.encoding import bags, tokenizers
-from topwork.finetune.encoding.inputs import Noise
-from topwork.finetune.encoding.lines import Tokens
+from topwork.finetune.encoding.inputs import Augmentation
+from topwork.finetune.encoding.packing import Tokens
 from topwork.finetune.encoding.tokenizers import BackboneTokenizer, TiktokenTokenizer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,7 +32,9 @@ def test_a_packed_batch_holds_each_text_in_order_with_both_its_ends(lengths):
     texts = [list(range(100 * row + 1, 100 * row + 1 + n)) for row, n in enumerate(lengths)]
     inputs = Tokens.of(texts)
     inputs.can_pack = True
-    lines = inputs.batch(np.arange(len(texts)), Noise(np.random.default_rng(0), augment=False))
+    lines = inputs.batch(
+        np.arange(len(texts)), Augmentation(np.random.default_rng(0), augment=False)
+    )
     for row, text in enumerate(texts):
         kept = lines.ids[lines.text == row].tolist()
         assert (kept[0], kept[-1]) == (text[0], text[-1])

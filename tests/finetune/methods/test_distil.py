@@ -47,7 +47,7 @@ def test_unlabelled_rows_are_learnt_from_unless_they_are_held_out(train, monkeyp
     run = train(TEXTS, unlabelled=unlabelled, **options)
     assert any("15 rows" in n and "held-out" in n for n in run.results.notices)
     rows = [run.results.rows.train + len(more), len(TEXTS) + len(more)]
-    assert [len(lesson.split.train) for lesson in taught] == rows
+    assert [len(fit_data.split.train) for fit_data in taught] == rows
 
 
 def test_what_cannot_be_distilled_is_refused_before_training(train, tmp_path):

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageOps
 from safetensors.torch import load_file
 
 from tests import samples
-from topwork.finetune import hub
+from topwork.finetune.core import hub
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
 

@@ -42,7 +42,7 @@ def test_the_best_threshold_for_f1_is_half_the_best_f1():
 def test_a_floor_is_held_at_the_least_cost(kept, other):
     outputs, truth = rare(2_000, seed=1)
     task = Binary(other, "ab", **{f"min_{kept}": 0.6}).with_rule(outputs, truth)
-    precision, recall, _ = metrics.precision_recall_curve(truth.targets, outputs[:, 1])
+    precision, recall, _ = metrics.precision_recall_curve(truth.values, outputs[:, 1])
     curve, scores = {"precision": precision, "recall": recall}, task.scores(outputs, truth)
     assert scores[kept] >= 0.6
     assert scores[other] == pytest.approx(curve[other][curve[kept] >= 0.6].max())
@@ -57,4 +57,7 @@ def test_confidence_is_that_of_the_predicted_label_even_if_it_is_the_less_likely
 
 def test_a_model_that_cannot_keep_the_precision_ranks_last():
     _, truth = rare(200, seed=0)
-    assert Binary("recall", "ab", min_precision=0.9).judge(torch.zeros(200, 2), truth).score == 0
+    assert (
+        Binary("recall", "ab", min_precision=0.9).validation_score(torch.zeros(200, 2), truth).score
+        == 0
+    )

@@ -4,9 +4,9 @@ import torch
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from topwork.finetune.encoding.bags import Sparse
-from topwork.finetune.network import LinearHead
-from topwork.finetune.tasks import Classification, Truth
+from topwork.finetune.backbones.tensors import Sparse
+from topwork.finetune.models.network import LinearHead
+from topwork.finetune.tasks import Classification, Targets
 from topwork.finetune.training import ridge
 from topwork.finetune.training.linear import minimise
 
@@ -22,7 +22,7 @@ def test_the_solver_finds_scikit_learns_solution(form, l1, l2):
     minimise(
         head,
         form(rows),
-        Truth(torch.from_numpy(targets), torch.from_numpy(weights)),
+        Targets(torch.from_numpy(targets), torch.from_numpy(weights)),
         Classification("accuracy", (*"abc",)),
         l1,
         l2,
@@ -40,6 +40,6 @@ def test_ridge_is_scikit_learns(form, count, monkeypatch):
     rng = np.random.default_rng(0)
     rows, targets = rng.random((count, 12), np.float32), rng.normal(3, 1, (count, 2))
     weights, head = rng.uniform(0.1, 3, count), LinearHead(12, 2)
-    ridge.Ridge(form(rows), Truth(torch.tensor(targets), torch.tensor(weights))).solve(head, 0.01)
+    ridge.Ridge(form(rows), Targets(torch.tensor(targets), torch.tensor(weights))).solve(head, 0.01)
     expected = Ridge(0.01 * weights.sum()).fit(rows, targets, weights)
     np.testing.assert_allclose(head(form(rows)).detach(), expected.predict(rows), atol=1e-4)

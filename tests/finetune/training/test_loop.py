@@ -6,17 +6,17 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests import samples
-from topwork.finetune.encoding.inputs import Vectors
-from topwork.finetune.encoding.lines import Tokens
-from topwork.finetune.errors import NothingTrained
-from topwork.finetune.hardware import Hardware
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core.errors import NothingTrained
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.encoding.inputs import DenseInputs
+from topwork.finetune.encoding.packing import Tokens
 from topwork.finetune.methods import fine_tuning
-from topwork.finetune.network import LinearHead, Network
-from topwork.finetune.recipe import Recipe
+from topwork.finetune.models.network import LinearHead, Network
 from topwork.finetune.tasks.classification import Classification
 from topwork.finetune.training import batching
 from topwork.finetune.training.schedule import Schedule
-from topwork.finetune.training.stepper import Stepper
+from topwork.finetune.training.step import TrainStep
 
 NOISE = samples.noisy(samples.texts(), 1.0)
 
@@ -57,7 +57,7 @@ def test_a_tiny_set_is_not_stopped_while_it_warms_up():
 
 
 def test_a_check_halfway_through_an_epoch_changes_nothing_after_it(train, monkeypatch):
-    monkeypatch.setattr(fine_tuning, "FEWEST_STEPS", 1)
+    monkeypatch.setattr(fine_tuning, "MIN_STEPS", 1)
 
     def losses(**options):
         run = train(samples.noisy(samples.texts(), 0.3), methods="full", batch_size=2, **options)
@@ -73,16 +73,16 @@ def test_a_check_halfway_through_an_epoch_changes_nothing_after_it(train, monkey
 def test_the_average_weighs_later_steps_more_and_leaves_training_alone():
     network = Network(None, LinearHead(4, 3))
     task, cpu = Classification("accuracy", (*"abc",)), Hardware.choose("cpu", "fp32")
-    stepper, weight, path = (
-        Stepper(network, task.loss, Schedule(1, 1, 3, 0.1), Recipe(), cpu, {}),
+    train_step, weight, path = (
+        TrainStep(network, task.loss, Schedule(1, 1, 3, 0.1), Recipe(), cpu, {}),
         network.head.weight,
         [],
     )
     for rows in torch.randn(20, 3, 4, generator=torch.Generator().manual_seed(0)):
-        stepper.step(Vectors(rows), samples.evenly(torch.arange(3)), np.arange(3))
+        train_step.step(DenseInputs(rows), samples.evenly(torch.arange(3)), np.arange(3))
         path.append(weight.detach().numpy().copy())
     rising_cubes = [step * (step + 1) * (step + 2) for step in range(1, 21)]
-    with stepper.averaged():
+    with train_step.averaged():
         expected = np.average(path, axis=0, weights=rising_cubes)
         np.testing.assert_allclose(weight.detach(), expected, atol=1e-6)
     np.testing.assert_array_equal(weight.detach(), path[-1])

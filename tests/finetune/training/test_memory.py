@@ -7,7 +7,7 @@ from transformers.models.bert.modeling_bert import BertLayer
 
 from tests import samples
 from topwork.finetune.backbones.text import TextBackbone
-from topwork.finetune.encoding import lines
+from topwork.finetune.encoding import packing
 
 DATA = samples.noisy(samples.texts(), 0.3)
 OPTIONS = {"epochs": 2, "batch_size": 16, "learning_rate": 1e-3, "l2": 0.01}
@@ -19,7 +19,7 @@ ERRORS = [
 
 @pytest.fixture(autouse=True)
 def _same_tokens_on_each_try(monkeypatch):
-    monkeypatch.setattr(lines, "TOKEN_DROPOUT", 0)
+    monkeypatch.setattr(packing, "TOKEN_DROPOUT", 0)
 
 
 def failing_when(monkeypatch, is_too_much, error=ERRORS[0]):

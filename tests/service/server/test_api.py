@@ -27,7 +27,7 @@ from tests.service.server.harness import (
 from topwork.finetune.data.images import IMAGE
 from topwork.service.cli import main
 from topwork.service.server import api, pages
-from topwork.service.server.guard import Token
+from topwork.service.server.auth import Token
 
 HOUSE = {"area": 100, "town": "Bath", "sold": "2024-03-01"}
 

@@ -5,11 +5,11 @@ import pytest
 
 import topwork
 from tests import samples
-from topwork.finetune.hardware import Hardware
-from topwork.service.server import answering
-from topwork.service.server.answering import Question
-from topwork.service.server.jobs import Refusal
-from topwork.service.server.loaded import MEMORY_OVER_FILES, LoadedModels
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.service.server import batching
+from topwork.service.server.batching import PredictRequest
+from topwork.service.server.jobs import HTTPError
+from topwork.service.server.model_cache import MEMORY_OVER_FILES, ModelCache
 from topwork.service.server.online import Online
 
 CPU = Hardware.choose("cpu", "fp32")
@@ -25,20 +25,20 @@ def folder(tmp_path_factory):
 
 def test_overload_is_refused_and_the_rest_are_answered(folder):
     async def flood():
-        online = Online(LoadedModels(lambda *_: folder, CPU, 2**30))
+        online = Online(ModelCache(lambda *_: folder, CPU, 2**30))
         asked = (online.predict(("m", None), [HOUSE] * 1000, probabilities=False) for _ in range(6))
         return await asyncio.gather(*asked, return_exceptions=True), online.waiting_rows
 
     answers, left = asyncio.run(flood())
-    statuses = [each.status if isinstance(each, Refusal) else len(each) for each in answers]
+    statuses = [each.status if isinstance(each, HTTPError) else len(each) for each in answers]
     assert (statuses, left) == ([1000] * 4 + [429] * 2, 0)
 
 
 def test_one_clients_dates_do_not_settle_anothers(folder):
     model = topwork.load(folder)
     dates = "01/02/2024", "25/02/2024", "26/02/2024", "half of \ud83d"
-    batch = [Question([HOUSE | {"sold": date}], False) for date in dates]
-    unclear, clear, _, unreadable = answering.answer(model, batch)
+    batch = [PredictRequest([HOUSE | {"sold": date}], False) for date in dates]
+    unclear, clear, _, unreadable = batching.answer(model, batch)
     assert "could have the day or the month first" in unclear[0]["error"]
     assert clear[0]["prediction"] == pytest.approx(model.predict([HOUSE | {"sold": "2024-02-25"}]))
     assert unreadable[0]["error"] == '"sold" is not a date'
@@ -50,7 +50,7 @@ def test_the_model_used_longest_ago_makes_room(folder, tmp_path):
     size = MEMORY_OVER_FILES * sum(file.stat().st_size for file in folder.iterdir())
 
     async def use(names, room):
-        models = LoadedModels(lambda name, _: tmp_path / name, CPU, room)
+        models = ModelCache(lambda name, _: tmp_path / name, CPU, room)
         return [await models.get((name, None)) for name in names]
 
     a, b, a_again, _, a_still, b_anew = asyncio.run(use("abacab", 2.5 * size))

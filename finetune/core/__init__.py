@@ -1,0 +1,1 @@
+"""Options, errors, events, the time budget and files. Nothing here imports PyTorch."""

@@ -1,0 +1,1 @@
+"""The split, and what could make it flatter a score: copies, drift and leaks."""

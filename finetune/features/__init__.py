@@ -1,0 +1,1 @@
+"""What all methods share: the split rows, their encodings and their embeddings."""

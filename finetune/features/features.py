@@ -1,0 +1,269 @@
+"""The work that methods share, done once in a run."""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from topwork.finetune import backbones
+from topwork.finetune.backbones.frozen import FrozenOutputs
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.backbones.tensors import dense, to_device
+from topwork.finetune.core.budget import UNLIMITED, Budget
+from topwork.finetune.core.errors import InputError, counted
+from topwork.finetune.core.events import notice
+from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.data.examples import Examples, Modality, Roles, Rows, Split
+from topwork.finetune.encoding import pixels
+from topwork.finetune.encoding.bags import BagPreprocessor, count_terms
+from topwork.finetune.encoding.inputs import DenseInputs, Inputs, Preprocessor
+from topwork.finetune.encoding.packing import Tokens
+from topwork.finetune.encoding.rows import (
+    ConcatenatedInputs,
+    MultiModalInputs,
+    RowPreprocessor,
+    balanced,
+)
+from topwork.finetune.encoding.tables import TablePreprocessor
+from topwork.finetune.encoding.tokenizers import TiktokenTokenizer, Tokenizer
+from topwork.finetune.encoding.tokens import TextPreprocessor
+from topwork.finetune.features.backbone_cache import BackboneCache
+from topwork.finetune.features.cache import Cache
+from topwork.finetune.models.inference import outputs_of
+from topwork.finetune.models.network import Encoders
+from topwork.finetune.models.prepacked import prepacked
+
+
+class Encoded(NamedTuple):
+    preprocessor: Preprocessor
+    inputs: Inputs
+
+
+class Raw(NamedTuple):
+    preprocessor: RowPreprocessor
+    inputs: Inputs
+
+
+class Pretrained(NamedTuple):
+    encoders: Encoders
+    """Methods copy them before they change them."""
+    preprocessor: RowPreprocessor
+    inputs: MultiModalInputs
+
+
+class Sharing(NamedTuple):
+    """The work to keep, because a later method of the run will need it."""
+
+    frozen_blocks: bool = False
+    teacher: bool = False
+
+
+class Features:
+    """Where a method asks for rows `joined`, the two texts of a pair are read together."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        roles: Roles,
+        recipe: Recipe,
+        hardware: Hardware,
+        unlabelled: pa.Table | None = None,
+        sharing: Sharing | None = None,
+    ) -> None:
+        self.hardware, self.cache, self._budget = hardware, Cache(), UNLIMITED
+        self.backbones = BackboneCache(recipe, roles, examples.table, hardware.device, self.cache)
+        self.has_pairs, self.sharing = roles.has_pairs, sharing or Sharing()
+        self._examples, self._columns, self._unlabelled = examples, roles.modalities, unlabelled
+        self._frozen: dict[tuple[Hashable, ...], FrozenOutputs | None] = {}
+
+    def under(self, recipe: Recipe, hardware: Hardware, budget: Budget = UNLIMITED) -> Self:
+        """The same rows with other options. The work that these do not touch is still shared."""
+        other = copy.copy(self)
+        other.backbones = replace(self.backbones, recipe=recipe)
+        other.hardware, other._budget = hardware, budget
+        return other
+
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
+        """For work that depends on the backbones and on how they read the rows."""
+        return self.cache.once((key, self.backbones.reading, self.hardware), compute)
+
+    def raw(self, split: Split, only: Iterable[Modality] | None = None) -> Raw:
+        """The rows as the baselines see them: one matrix, from no pretrained weights."""
+        encoders = {"text": self._bags, "image": self._grids, "table": self._table}
+        parts = {modality: encoders[modality](split) for modality in only or self._columns}
+        preprocessors, inputs = _unzipped(parts)
+        scaling = balanced(inputs, split.train)
+        preprocessor = RowPreprocessor(preprocessors, self._columns, scaling)
+        return Raw(preprocessor, ConcatenatedInputs(inputs, scaling))
+
+    def pretrained(self, split: Split, *, joined: bool = False) -> Pretrained:
+        """The backbones, and the rows as they read them."""
+        parts = {
+            modality: self._table(split) if modality == "table" else self._read(modality, joined)
+            for modality in self._columns
+        }
+        preprocessors, inputs = _unzipped(parts)
+        encoders = Encoders({name: self.backbones.backbone(name) for name in self.backbones.names})
+        return Pretrained(
+            encoders, RowPreprocessor(preprocessors, self._columns), MultiModalInputs(inputs)
+        )
+
+    def embeddings(self, split: Split, *, joined: bool = False) -> DenseInputs:
+        """What the frozen encoders make of every row."""
+        rows = np.arange(len(self._examples))
+        parts = [
+            dense(to_device(self._table(split).inputs.batch(rows), torch.device("cpu")))
+            if modality == "table"
+            else self._embedded(modality, joined)
+            for modality in self._columns
+        ]
+        return DenseInputs((torch.cat(parts, dim=1) if parts[1:] else parts[0]).numpy())
+
+    def frozen_outputs(self) -> dict[Modality, FrozenOutputs]:
+        """What the frozen blocks make of every row, for the backbones that can resume."""
+        caches = {}
+        for modality in self.backbones.names:
+            self._embedded(modality, joined=True)
+            if (key := self._frozen_key(modality)) not in self._frozen:
+                self._embed(modality, joined=True, record=True)
+            if cache := self._frozen[key]:
+                caches[modality] = cache
+        return caches
+
+    def forget_frozen_outputs(self, only: Modality | None = None) -> None:
+        """They are the largest caches, so they are freed before the largest training."""
+        for key in [key for key in self._frozen if only in (None, key[0])]:
+            del self._frozen[key]
+
+    def with_unlabelled(
+        self, split: Split, encoders: Encoders, most: float
+    ) -> tuple[MultiModalInputs, Rows]:
+        """The rows and then the unlabelled ones, as these encoders read them; and the latter."""
+        _, preprocessor, inputs = self.pretrained(split, joined=True)
+        if more := self._unlabelled:
+            if len(more) > most:
+                notice(f"The time limit allows for only {most:,.0f} of the unlabelled rows.")
+                more = more.take(np.random.default_rng(0).permutation(len(more))[: round(most)])
+            own = self._examples.table.select(more.column_names)
+            encoded = preprocessor.encode(pa.concat_tables([own, more]))
+            assert isinstance(encoded, MultiModalInputs)
+            adapted = {
+                modality: backbone.adapted(encoded.parts[modality], self.hardware)
+                for modality, backbone in encoders.backbones.items()
+            }
+            inputs = MultiModalInputs({**encoded.parts, **adapted})
+        return inputs, np.arange(len(self._examples), len(inputs.sizes))
+
+    def _cells(self, modality: Modality) -> pa.Table:
+        return self._examples.table.select(self._columns[modality])
+
+    def _table(self, split: Split) -> Encoded:
+        def encode() -> Encoded:
+            preprocessor = TablePreprocessor.fit(self._cells("table").take(split.train))
+            return Encoded(preprocessor, preprocessor.encode(self._cells("table")))
+
+        return self.cache.once(("table", split.train.tobytes()), encode)
+
+    def _grids(self, split: Split) -> Encoded:
+        def decode() -> Encoded:
+            cells = self._cells("image")
+            grid = pixels.GridPreprocessor(min(pixels.typical_side(cells), pixels.LARGEST_GRID))
+            return Encoded(grid, grid.encode(cells))
+
+        return self.cache.once("grids", decode)
+
+    def _bags(self, split: Split) -> Encoded:
+        tokenizer = self._baseline_tokenizer()
+        terms = self.cache.once("terms", lambda: count_terms(tokenizer, self._cells("text")))
+
+        def weigh() -> Encoded:
+            preprocessor = BagPreprocessor.fit(tokenizer, terms, split.train)
+            if not len(preprocessor.terms):
+                raise InputError("The training texts hold no tokens. Check the --input column.")
+            return Encoded(preprocessor, preprocessor.weigh(terms))
+
+        return self.cache.once(("bags", split.train.tobytes()), weigh)
+
+    def _read(self, modality: Modality, joined: bool) -> Encoded:
+        backbone, preprocessor = (
+            self.backbones.backbone(modality),
+            self.backbones.preprocessor(modality),
+        )
+        is_tuned = self._is_as_tuned(modality, joined)
+        if isinstance(preprocessor, TextPreprocessor):
+            preprocessor = replace(preprocessor, joins_pairs=joined and self.has_pairs)
+
+        def encode() -> Encoded:
+            inputs = preprocessor.encode(self._cells(modality))
+            self._report_truncation(inputs, preprocessor)
+            with backbones.explaining_faults(self.backbones.names[modality], modality):
+                backbone(to_device(inputs.batch(np.arange(1)), self.hardware.device))
+                inputs = backbone.adapted(inputs, self.hardware) if is_tuned else inputs
+            return Encoded(preprocessor, inputs)
+
+        return self.once(("inputs", modality, is_tuned), encode)
+
+    def _embedded(self, modality: Modality, joined: bool) -> Tensor:
+        self._read(modality, joined)
+        is_tuned = self._is_as_tuned(modality, joined)
+        record = is_tuned and self.sharing.frozen_blocks
+        return self.once(
+            ("embeddings", modality, is_tuned), lambda: self._embed(modality, joined, record)
+        )
+
+    def _embed(self, modality: Modality, joined: bool, record: bool) -> Tensor:
+        """The same pass can record the frozen blocks' output."""
+        backbone, inputs = self.backbones.backbone(modality), self._read(modality, joined).inputs
+        cache, rows = None, np.arange(len(self._examples))
+        if record:
+            self.forget_frozen_outputs(modality)
+            frozen = len(backbone.blocks) - self.backbones.top_blocks(modality)
+            cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
+        backbone = prepacked(backbone, inputs.batch(rows[:1]), self.hardware)
+        with cache.recording(backbone) if cache else nullcontext(backbone) as network:
+            keep = cache.keep if cache else None
+            embeddings = outputs_of(
+                network, inputs, rows, self.hardware, "embedding", keep, self._budget
+            )
+        if record:
+            self._frozen[self._frozen_key(modality)] = cache
+        return embeddings
+
+    def _frozen_key(self, modality: Modality) -> tuple[Hashable, ...]:
+        return modality, self.backbones.top_blocks(modality), self.backbones.reading, self.hardware
+
+    def _is_as_tuned(self, modality: Modality, joined: bool) -> bool:
+        """Whether these are the inputs of fine-tuning. Only pairs have others."""
+        return joined or modality != "text" or not self.has_pairs
+
+    def _baseline_tokenizer(self) -> Tokenizer:
+        if name := self.backbones.recipe.tokenizer:
+            return self.cache.loaded("tiktoken", lambda: TiktokenTokenizer.named(name))
+        return self.backbones.tokenizer()
+
+    def _report_truncation(self, inputs: Inputs, reader: Preprocessor) -> None:
+        if not isinstance(reader, TextPreprocessor):
+            return
+        if isinstance(inputs, Tokens) and len(rows := inputs.truncated_rows()):
+            texts = counted(
+                len(rows), "training or validation " + ("pair" if inputs.is_joint else "text")
+            )
+            notice(
+                f"Truncated {texts} of {len(inputs.sizes):,} for the pretrained methods "
+                f"({self._examples.where(rows)}). To read more, raise --max-tokens from "
+                f"{reader.max_tokens}, or pool over several windows with "
+                f"--windows {4 * reader.windows}."
+            )
+
+
+def _unzipped(
+    parts: Mapping[Modality, Encoded],
+) -> tuple[dict[Modality, Preprocessor], dict[Modality, Inputs]]:
+    preprocessors = {modality: part.preprocessor for modality, part in parts.items()}
+    return preprocessors, {modality: part.inputs for modality, part in parts.items()}

@@ -1,1 +1,0 @@
-"""Run the methods on one split, and weigh the evidence."""

@@ -1,0 +1,1 @@
+"""One run: plan, train, select, score, write. Start at run.py."""

@@ -1,0 +1,105 @@
+"""Gather the evidence on the trained methods, and write the files that record it."""
+
+import platform
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from topwork.finetune.core.events import Started, emit
+from topwork.finetune.data.writers import write_table
+from topwork.finetune.features.dataset import Dataset
+from topwork.service import loading, run_folder
+from topwork.service.dispensable import dispensable
+from topwork.service.evaluation import findings, report_samples, slices, verdict
+from topwork.service.evaluation.comparison import Comparison
+from topwork.service.evaluation.intervals import Predictions, paired_interval
+from topwork.service.evaluation.pairing import save_for_pairing
+from topwork.service.experiment import reruns
+from topwork.service.experiment.experiment import Experiment
+from topwork.service.experiment.planning import Prepared
+from topwork.service.experiment.refit import Refitted
+from topwork.service.results import REFIT, Difference, Origin, Results
+
+LIBRARIES = ("topwork", "torch", "transformers", "timm", "accelerate", "tokenizers", "numpy")
+
+
+def results_of(
+    experiment: Experiment,
+    prepared: Prepared,
+    comparison: Comparison,
+    refitted: Refitted | None,
+    out: Path,
+    notices: list[str],
+) -> Results:
+    dataset, best = comparison.dataset, comparison.trained[comparison.best]
+    emit(Started("diagnosis"))
+    model = loading.load_on(out / best.scored.model, experiment.hardware)
+    found = findings.diagnose(findings.Diagnosis(comparison, model), out)
+    with dispensable("the report's mistakes and maps"):
+        report_samples.write(comparison, model, out)
+    _write_split(dataset, out)
+
+    # A refit that the time limit cut short may be the worse model.
+    final = refitted if refitted and not refitted.record.cut_short else None
+    outputs = best.test_outputs if not final or final.outputs is None else final.outputs
+    tested = Predictions.of(best.task, dataset.test, outputs)
+    save_for_pairing(dataset.test, dataset.test_as_given, outputs, out)
+    against = prepared.reference.weigh(tested, outputs) if prepared.reference else None
+
+    leak, repeats = reruns.without_leaks(comparison, out), reruns.repeats(comparison, out)
+    curve = reruns.learning_curve(comparison, out)
+    origins = _origins(comparison) if experiment.needs_weights else {}
+    plan = replace(experiment, dataset=dataset).plan(notices)
+    plan.backbone = " and ".join(each.name for each in origins.values()) or None
+    results = Results(
+        **plan.model_dump(),
+        backbones=origins,
+        setup=prepared.setup,
+        best=comparison.best,
+        model=REFIT if final else comparison.best,
+        weighted=tested.is_weighted,
+        leak=leak,
+        verdict=[],
+        differences=_differences(comparison),
+        methods=comparison.methods,
+        refit=refitted.record if refitted else None,
+        findings=found,
+        slices=slices.scores(experiment.slices, comparison.on_test(comparison.best)),
+        against=against,
+        repeats=repeats,
+        learning_curve=curve,
+        versions={"python": platform.python_version()} | {n: version(n) for n in LIBRARIES},
+    )
+    results.verdict = verdict.sentences(results)
+    return results
+
+
+def _differences(comparison: Comparison) -> dict[str, Difference]:
+    """On the test rows, between the best of each side of each of the verdict's questions."""
+    found, scored = {}, comparison.scored
+    for name, question in verdict.QUESTIONS.items():
+        sides = [[n for n, m in scored.items() if m.family in side] for side in question.sides]
+        if all(sides):
+            ours, theirs = map(comparison.best_of, sides)
+            interval = paired_interval(comparison.on_test(ours), comparison.on_test(theirs))
+            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
+    return found
+
+
+def _origins(comparison: Comparison) -> dict[str, Origin]:
+    backbones = comparison.context.features.backbones
+    return {
+        modality: Origin(name=name, revision=backbones.revision(modality))
+        for modality, name in backbones.names.items()
+    }
+
+
+def _write_split(dataset: Dataset, out: Path) -> None:
+    examples, parts = dataset.examples, np.full(len(dataset.examples), "unused", object)
+    for part, rows in dataset.split._asdict().items():
+        parts[rows] = part
+    table = pa.table({"source": examples.sources, "place": examples.places, "part": parts})
+    write_table(table, out / run_folder.SPLIT)
