@@ -24,9 +24,9 @@ from topwork.finetune.encoding.inputs import (
 
 IMAGES_PER_CALL = 512
 PIXELS_PER_TOKEN = 16 * 16
-SMALLEST_SHRINK = 0.85
-SMALLEST_CROP_AREA = 0.5
-LARGEST_GRID = 32
+MIN_SHRINK = 0.85
+MIN_CROP_AREA = 0.5
+MAX_GRID_SIDE = 32
 
 
 class Pixels(NamedTuple):
@@ -120,11 +120,11 @@ def _random_warps(count: int, augmentation: Augmentation) -> np.ndarray:
     # Drawn row by row, so that a batch is the same whether it is made whole or in chunks.
     size, place, mirror = np.split(augmentation.rng.random((count, 5)), [2, 4], axis=1)
     if augmentation.augment:
-        area = SMALLEST_CROP_AREA + (1 - SMALLEST_CROP_AREA) * size[:, 0]
+        area = MIN_CROP_AREA + (1 - MIN_CROP_AREA) * size[:, 0]
         aspect = (4 / 3) ** (2 * size[:, 1] - 1)
         view = np.sqrt(np.stack([area * aspect, area / aspect], 1)).clip(max=1)
     else:
-        view = 1 / (SMALLEST_SHRINK + (1 - SMALLEST_SHRINK) * size)
+        view = 1 / (MIN_SHRINK + (1 - MIN_SHRINK) * size)
     shift = (2 * place - 1) * abs(1 - view)
     if augmentation.augment:
         view[:, :1] *= np.where(mirror < 0.5, -1, 1)

@@ -173,7 +173,7 @@ class Features:
     def _grids(self, split: Split) -> Encoded:
         def decode() -> Encoded:
             cells = self._cells("image")
-            grid = pixels.GridPreprocessor(min(pixels.typical_side(cells), pixels.LARGEST_GRID))
+            grid = pixels.GridPreprocessor(min(pixels.typical_side(cells), pixels.MAX_GRID_SIDE))
             return Encoded(grid, grid.encode(cells))
 
         return self.cache.once("grids", decode)
