@@ -11,25 +11,22 @@ from topwork.finetune import team
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.encoding.inputs import Augmentation
-from topwork.finetune.features import dataset
-from topwork.finetune.features.features import Features
+from topwork.finetune.features import preparation
 from topwork.finetune.methods import probe
 from topwork.finetune.models.inference import outputs_of
 from topwork.finetune.training.schedule import Schedule
 from topwork.finetune.training.step import TrainStep
+from topwork.service.experiment.training import context_for
 
-BATCH_SIZES, ROWS = (7, 1), np.arange(130) % 60
+BATCH_SIZES, ROWS = (7, 1), np.arange(130) % 48
 
 
 def main(backbone):
     cpu, recipe = Hardware.choose("cpu", "fp32"), Recipe(backbone=backbone, l2=0.1)
-    data = dataset.prepare(samples.pictures(), recipe)
-    features, truth = (
-        Features(data.examples, data.roles, recipe, cpu),
-        data.task.truth(data.examples),
-    )
-    inputs = features.pretrained(data.split).inputs
-    start = probe.fit(features, data.split, data.task, recipe, {}).network.requires_grad_()
+    data = preparation.prepare(samples.pictures(), recipe)
+    context = context_for(data, recipe, cpu)
+    inputs, truth = context.features.pretrained(context.split).inputs, context.targets
+    start = probe.fit(context).network.requires_grad_()
 
     def gradients_and_outputs():
         network = copy.deepcopy(start)

@@ -1,12 +1,14 @@
 """Model selection: which of several methods is best, by their predictions on held-out rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from topwork.finetune.core import metrics
 from topwork.service.evaluation.intervals import Predictions, paired_interval
+from topwork.service.evaluation.verdict import QUESTIONS
 from topwork.service.registry import METHODS
+from topwork.service.results import Difference, Scored
 
 
 def by_score(held_out: Mapping[str, Predictions]) -> str:
@@ -27,3 +29,19 @@ def on_few_rows(held_out: Mapping[str, Predictions]) -> str:
         if paired_interval(held_out[name].take(shared), held_out[best].take(shared)).low > 0:
             best = name
     return best
+
+
+def differences(
+    scored: Mapping[str, Scored],
+    on_test: Callable[[str], Predictions],
+    best_of: Callable[[list[str]], str],
+) -> dict[str, Difference]:
+    """For each of the verdict's questions, between the best method of each side."""
+    found = {}
+    for name, question in QUESTIONS.items():
+        sides = [[n for n, m in scored.items() if m.family in side] for side in question.sides]
+        if all(sides):
+            ours, theirs = map(best_of, sides)
+            interval = paired_interval(on_test(ours), on_test(theirs))
+            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
+    return found

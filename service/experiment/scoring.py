@@ -13,15 +13,15 @@ from topwork.finetune.data.writers import write_table
 from topwork.finetune.features.dataset import Dataset
 from topwork.service import loading, run_folder
 from topwork.service.dispensable import dispensable
-from topwork.service.evaluation import findings, report_samples, slices, verdict
+from topwork.service.evaluation import findings, report_samples, selection, slices, verdict
 from topwork.service.evaluation.comparison import Comparison
-from topwork.service.evaluation.intervals import Predictions, paired_interval
+from topwork.service.evaluation.intervals import Predictions
 from topwork.service.evaluation.pairing import save_for_pairing
 from topwork.service.experiment import reruns
 from topwork.service.experiment.experiment import Experiment
 from topwork.service.experiment.planning import Prepared
 from topwork.service.experiment.refit import Refitted
-from topwork.service.results import REFIT, Difference, Origin, Results
+from topwork.service.results import REFIT, Origin, Results
 
 LIBRARIES = ("topwork", "torch", "transformers", "timm", "accelerate", "tokenizers", "numpy")
 
@@ -63,7 +63,9 @@ def results_of(
         weighted=tested.is_weighted,
         leak=leak,
         verdict=[],
-        differences=_differences(comparison),
+        differences=selection.differences(
+            comparison.scored, comparison.on_test, comparison.best_of
+        ),
         methods=comparison.methods,
         refit=refitted.record if refitted else None,
         findings=found,
@@ -75,18 +77,6 @@ def results_of(
     )
     results.verdict = verdict.sentences(results)
     return results
-
-
-def _differences(comparison: Comparison) -> dict[str, Difference]:
-    """On the test rows, between the best of each side of each of the verdict's questions."""
-    found, scored = {}, comparison.scored
-    for name, question in verdict.QUESTIONS.items():
-        sides = [[n for n, m in scored.items() if m.family in side] for side in question.sides]
-        if all(sides):
-            ours, theirs = map(comparison.best_of, sides)
-            interval = paired_interval(comparison.on_test(ours), comparison.on_test(theirs))
-            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
-    return found
 
 
 def _origins(comparison: Comparison) -> dict[str, Origin]:

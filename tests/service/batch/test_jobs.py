@@ -280,8 +280,8 @@ def test_memory_does_not_grow_with_the_rows(model, tmp_path, monkeypatch):
     for module in grids, job:
         monkeypatch.setattr(module, "CHUNK_ROWS", 512)
     monkeypatch.setattr("topwork.finetune.data.readers.delimited.CHARACTERS_SAMPLED", 2**12)
-    monkeypatch.setattr("topwork.finetune.data.readers.delimited.LONGEST_LINE", 2**12)
-    monkeypatch.setattr("topwork.finetune.data.readers.files.BLOCK", 2**12)
+    monkeypatch.setattr("topwork.finetune.data.readers.delimited.MAX_LINE_BYTES", 2**12)
+    monkeypatch.setattr("topwork.finetune.data.readers.files.BYTES_SAMPLED", 2**12)
     peaks = []
     for copies in 20, 20, 200:
         pyarrow.csv.write_csv(pa.concat_tables([NEW] * copies), tmp_path / "new.csv")

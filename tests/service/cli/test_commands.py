@@ -237,3 +237,14 @@ def test_help_lists_every_option_without_importing_anything_heavy():
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "cyclopts" in imported
     assert not imported & {"torch", "numpy", "pyarrow", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("option", "hint"),
+    [("--lr=1e-4", "--learning-rate"), ("--fp16", "--precision fp16"), ("--patience", "--epochs")],
+)
+def test_another_scripts_option_is_answered_with_the_right_one(capsys, option, hint):
+    assert main(["compare", "data.csv", option]) == 2
+    assert hint in capsys.readouterr().err
+    with pytest.raises(topwork.InputError, match=hint):
+        Recipe.from_options({option.lstrip("-").partition("=")[0]: 1})

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 import topwork
 from tests import samples
 from topwork.finetune.data.profile import DataProfile
-from topwork.finetune.features import dataset
+from topwork.finetune.features import preparation
 
 TEXTS = samples.texts(250)
 
@@ -74,10 +74,12 @@ def test_shift_in_a_run_and_in_evaluate(train):
     ids=["text", "table", "image"],
 )
 def test_random_splits_of_clean_data_are_seldom_called_shifted(data, label):
-    whole, alarms = dataset.prepare(data, topwork.Recipe(label=label)), 0
+    whole, alarms = preparation.prepare(data, topwork.Recipe(label=label)), 0
     for seed in range(20):
         train, _, test = map(whole.examples.take, whole.resplit(topwork.Recipe(seed=seed)).split)
-        alarms += bool(DataProfile.of(train, whole.roles).shifts(test, whole.roles))
+        alarms += bool(
+            DataProfile.of(train, whole.roles).shifts(test.table, test.clusters, whole.roles)
+        )
     assert alarms <= 2
 
 

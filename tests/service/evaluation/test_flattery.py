@@ -168,3 +168,17 @@ def test_different_rows_are_not_called_near_copies(train):
     texts = pa.table({"text": [f"my {n}x {n}y" for n in range(100)], "label": [*"ab"] * 50})
     for run in train(houses, methods="linear"), train(TEXTS[:40], test=texts, methods="linear"):
         assert "overlap" not in [finding.kind for finding in run.results.findings]
+
+
+def test_drift_that_groups_keep_from_a_split_by_time_clouds_the_score(train):
+    rows = dated(lambda days, x: days / 100) | {"shop": np.arange(600) % 12}
+    results = train(rows, methods="trees", group="shop").results
+    assert any(each.kind == "drift" and each.clouds_the_score for each in results.findings)
+    assert not any("newest rows are held out" in notice for notice in results.notices)
+
+
+def test_drift_between_two_dates_is_reported_and_not_refused(train):
+    is_late, x = np.arange(200) >= 130, RNG.normal(size=200)
+    export = np.where(is_late, "2024-06-01", "2024-01-01")
+    run = train({"export": export, "x": x, "label": x + 5 * is_late}, methods="linear")
+    assert "drift" in [finding.kind for finding in run.results.findings]

@@ -67,7 +67,7 @@ def judged(**methods):
     def best_of(names):
         return selection.by_score({n: graded(np.arange(100) < 100 * methods[n][1]) for n in names})
 
-    gaps, best = selection.differences(scored, rows, best_of), best_of(scored)
+    gaps, best = selection.differences(scored, rows.get, best_of), best_of(scored)
     results = Results.model_construct(
         best=best, metric="accuracy", methods=scored, differences=gaps
     )

@@ -160,3 +160,24 @@ def test_new_classes_do_not_hide_a_loss_on_the_old_ones(train, limit, decision):
     assert against.difference.low > 0
     assert against.decision == decision
     assert (against.shared_classes.rows, against.shared_classes.old) == (540, 1)
+
+
+def test_rows_that_are_all_repeated_are_still_known_and_count_once(train):
+    few = TEXTS[::9]
+    run = train(pa.concat_tables([few] * 12), methods="linear", kind="text=text")
+    found = topwork.evaluate(run, pa.concat_tables([few] * 12), quiet=True)
+    assert found.rows == run.results.rows.test
+    once, often = (
+        topwork.evaluate(run, pa.concat_tables([FRESH[::6]] * copies), quiet=True)
+        for copies in (1, 11)
+    )
+    assert width(often.scores["accuracy"]) == pytest.approx(width(once.scores["accuracy"]), 0.1)
+
+
+@pytest.mark.parametrize("spelling", ["{:.15g}", "{:.10f}"])
+def test_a_table_is_known_after_a_program_has_rounded_it(train, spelling):
+    rng = np.random.default_rng(0)
+    rows = {"a": rng.normal(size=300), "b": rng.normal(0, 500, 300), "label": rng.random(300)}
+    run = train(rows, methods="linear")
+    rounded = {name: list(map(spelling.format, values)) for name, values in rows.items()}
+    assert topwork.evaluate(run, rounded, quiet=True).rows == run.results.rows.test

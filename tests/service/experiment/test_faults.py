@@ -66,3 +66,18 @@ def test_the_lowest_error_is_the_best(train):
     mlp = results.scored["mlp"]
     assert results.best == "mlp"
     assert mlp.validation["rmse"] == pytest.approx(min(e.validation_score for e in mlp.curve))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "evaluation.findings.labels.doubtful",
+        "evaluation.report_samples.write",
+        "report.of_run.document",
+    ],
+)
+def test_a_failed_check_or_chart_does_not_lose_the_models(train, monkeypatch, part):
+    monkeypatch.setattr(f"topwork.service.{part}", lambda *_, **__: 1 / 0)
+    run = train(DATA, methods="linear")
+    assert any("which failed (ZeroDivisionError" in notice for notice in run.results.notices)
+    assert (run.load().predict(DATA) == DATA["label"].to_numpy()).mean() > 0.9

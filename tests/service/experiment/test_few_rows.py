@@ -66,7 +66,7 @@ def held_out(right, rows):
     ],
 )
 def test_only_a_clear_win_on_the_same_rows_displaces_the_favourite(others, best):
-    assert selection.beyond_luck({"svm": held_out(70, 100)} | others) == best
+    assert selection.on_few_rows({"svm": held_out(70, 100)} | others) == best
 
 
 def test_two_rows_of_a_class_are_enough_for_every_method(train):

@@ -13,10 +13,10 @@ from topwork.baselines import knn
 from topwork.finetune.backbones import catalogue
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import VisionBackbone
-from topwork.finetune.core import hub
+from topwork.finetune.core import budget, hub
 from topwork.finetune.core.events import listening
 from topwork.finetune.training import loop
-from topwork.service.experiment import cost_model, training, tuning
+from topwork.service.experiment import profiler, training, tuning
 
 DATA = samples.noisy(samples.texts(200), 0.3)
 SECONDS_A_ROW = 0.1
@@ -39,11 +39,12 @@ def clock(monkeypatch):
 
     charging(TextBackbone, lambda b, x: SECONDS_A_ROW * x.rows * b.model.config.hidden_size / 64)
     charging(VisionBackbone, lambda b, x: SECONDS_A_ROW * x.values[..., 0].numel() / 64**2)
-    encode = cost_model.Stopwatch.raw
-    monkeypatch.setattr(cost_model.Stopwatch, "raw", lambda self: encode(self) + 1e-4)
-    monkeypatch.setattr(cost_model, "BATCHES_TIMED", 0.05)
-    for module in deadline, loop, pace, runner, tuning:
+    encode = profiler.Profiler.raw
+    monkeypatch.setattr(profiler.Profiler, "raw", lambda self: encode(self) + 1e-4)
+    monkeypatch.setattr(profiler, "BATCHES_TIMED", 0.05)
+    for module in budget, loop, profiler, training, tuning:
         monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(budget, "_seconds_downloading", 0.0)
     return clock
 
 
@@ -141,7 +142,7 @@ def test_a_run_that_was_stopped_keeps_its_plan(train, clock, two_sizes, monkeypa
         train(DATA, **options)
     kept = json.loads((tmp_path / "run/.unfinished/progress/setup.json").read_text())
     with monkeypatch.context() as patch:
-        patch.delattr(cost_model.Stopwatch, "backbones")
+        patch.delattr(profiler.Profiler, "backbones")
         assert train(DATA, **options).results.setup.model_dump() == kept
     assert kept["options"] == {"backbone": two_sizes[1]}
     assert not (tmp_path / "run/.unfinished").exists()
