@@ -27,11 +27,11 @@ class Neighbours(Head):
     targets: Tensor
     weights: Tensor
 
-    def __init__(self, task: Task, rows: Matrix, truth: Targets, k: int, distance: str) -> None:
+    def __init__(self, task: Task, rows: Matrix, targets: Targets, k: int, distance: str) -> None:
         super().__init__()
         self.task, self.k, self.distance, self.width = task, k, distance, rows.shape[1]
-        self.register_buffer("targets", truth.values)
-        self.register_buffer("weights", truth.weights)
+        self.register_buffer("targets", targets.values)
+        self.register_buffer("weights", targets.weights)
         parts = {"values": rows} if isinstance(rows, Tensor) else rows._asdict()
         for name in "columns", "values", "offsets":
             self.register_buffer(name, parts.get(name))

@@ -75,7 +75,7 @@ class FrozenOutputs(Inputs):
     frozen: int
     extra_outputs: int | None
     """How many values a block returns after its states, or None if it returns no tuple."""
-    store: TensorCache
+    cache: TensorCache
 
     def __post_init__(self) -> None:
         self.sizes, self.can_pad = self.inputs.sizes, self.inputs.can_pad
@@ -102,8 +102,8 @@ class FrozenOutputs(Inputs):
         if hidden.shape[: batch.source.ndim] != batch.source.shape:
             return None
         shape = inputs.slots, *hidden.shape[batch.source.ndim :]
-        store = TensorCache.allocate(shape, hardware)
-        return None if store is None else cls(inputs, backbone, frozen, extra_outputs, store)
+        cache = TensorCache.allocate(shape, hardware)
+        return None if cache is None else cls(inputs, backbone, frozen, extra_outputs, cache)
 
     @contextmanager
     def recording(self, backbone: Backbone) -> Iterator[nn.Module]:
@@ -112,7 +112,7 @@ class FrozenOutputs(Inputs):
             yield _Recording(backbone)
 
     def keep(self, source: Tensor, hidden: Tensor) -> None:
-        self.store[source] = hidden
+        self.cache[source] = hidden
 
     @property
     def is_padded(self) -> bool:
@@ -120,7 +120,7 @@ class FrozenOutputs(Inputs):
 
     def batch(self, rows: Rows, augmentation: Augmentation | None = None) -> Resumed:
         batch = self.backbone.without_frozen_work(self.inputs.batch(rows, augmentation))
-        return Resumed(batch, self.store[batch.source])
+        return Resumed(batch, self.cache[batch.source])
 
     def encoder(self, backbone: Backbone) -> TopBlocks:
         """Make a copy of the backbone read these inputs."""

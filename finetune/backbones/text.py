@@ -119,7 +119,7 @@ class TextBackbone(Backbone):
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:
         """Pack texts only if that gives what padding gives. Some models go silently wrong."""
         assert isinstance(inputs, Tokens)
-        # The longest text shows a sliding window; the pieces of it share a line.
+        # The longest text shows a sliding window; its thirds share a line.
         longest = inputs.longest_text()
         third = max(1, len(longest) // 3)
         trial = Tokens.of([longest, longest[:third], longest[-third:]])

@@ -15,7 +15,7 @@ class Trial:
 @dataclass(frozen=True)
 class Epoch:
     number: float
-    """The epochs done by this check, which need not be whole."""
+    """The epochs done by this evaluation, which need not be whole."""
     train_loss: float | None
     validation_loss: float
     validation_score: float

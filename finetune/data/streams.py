@@ -38,11 +38,11 @@ class Stream:
         first = next(self.chunks())
         return first.take(np.arange(min(len(first), 100)))
 
-    def in_slices(self, most_rows: int) -> Iterator[Examples]:
+    def in_slices(self, max_rows: int) -> Iterator[Examples]:
         @cache
         def first_found(find: Callable[[Examples, str], Any], column: str) -> Any:
             return next(filter(None, (find(chunk, column) for chunk in self.chunks())), None)
 
         for chunk in self.chunks():
-            for start in range(0, len(chunk), most_rows):
-                yield replace(chunk.take(slice(start, start + most_rows)), first_found=first_found)
+            for start in range(0, len(chunk), max_rows):
+                yield replace(chunk.take(slice(start, start + max_rows)), first_found=first_found)

@@ -110,7 +110,7 @@ class TextPreprocessor(Preprocessor):
     def _window(
         self, cells: Sequence[list[int]], shares: list[int], window: int, side: int
     ) -> Iterator[Run]:
-        """A cell that fits is in every window, so that each stretch of the others sees it."""
+        """A cell that fits is in every window, so that each part of the others sees it."""
         before, after = self._markers
         for place, (cell, share) in enumerate(zip(cells, shares, strict=True)):
             words = cell if len(cell) <= share else cell[window * share : (window + 1) * share]

@@ -63,13 +63,13 @@ def fit(context: FitContext) -> Fitted:
     train, validation = data.matrices(context.hardware)
     assert isinstance(train, Tensor)
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(context.recipe.seed))
-    train, truth = train[order], to_device(data.training.take(order), train.device)
+    train, targets = train[order], to_device(data.training.take(order), train.device)
 
     def search_over(gammas: Sequence[float], rows: int) -> tuple[KernelHead, Tensor, Search]:
         search = Search()
         for gamma in tracked("solving", gammas):
             some, penalties = (
-                truth.take(torch.arange(rows)),
+                targets.take(torch.arange(rows)),
                 context.candidates("penalty", PENALTIES),
             )
             for penalty, head in solve(
@@ -94,7 +94,7 @@ def fit(context: FitContext) -> Fitted:
 def solve(
     task: Task,
     rows: Tensor,
-    truth: Targets,
+    targets: Targets,
     gamma: float,
     penalties: Sequence[float],
     budget: Budget = UNLIMITED,
@@ -103,26 +103,26 @@ def solve(
     count = min(len(rows), MAX_SUPPORT_VECTORS)
     head = KernelHead(task, rows.shape[1], count, gamma).to(rows.device)
     head.scaler.fit(rows, per_column=True)
-    targets = task.as_vectors(truth.values)
-    head.vectors, head.bias = head.scaler(rows[:count]), truth.mean(targets)
-    targets = targets - head.bias
+    values = task.as_vectors(targets.values)
+    head.vectors, head.bias = head.scaler(rows[:count]), targets.mean(values)
+    values = values - head.bias
     kernel = head.kernel(head.vectors)
     if count == len(rows):
         for penalty in penalties:
-            head.weight = torch.cholesky_solve(targets, root_of(kernel, penalty / truth.weights))
+            head.weight = torch.cholesky_solve(values, root_of(kernel, penalty / targets.weights))
             yield penalty, head
         return
 
     # Ridge regression on features whose products approximate the kernel.
     root = root_of(kernel, JITTER)
     gram, moments = kernel.zero_(), torch.zeros_like(head.weight)
-    pieces = (each.split(ROWS_AT_ONCE) for each in (rows, targets, truth.weights))
-    for some, their_targets, weights in zip(*pieces, strict=True):
+    chunks = (each.split(ROWS_AT_ONCE) for each in (rows, values, targets.weights))
+    for some, their_values, weights in zip(*chunks, strict=True):
         budget.check()
         mapped = torch.linalg.solve_triangular(root, head.kernel(head.scaler(some)).T, upper=False)
         weighted = mapped * weights
         gram.addmm_(weighted, mapped.T)
-        moments.addmm_(weighted, their_targets)
+        moments.addmm_(weighted, their_values)
     for penalty in penalties:
         ridge = torch.cholesky_solve(moments, root_of(gram, penalty + JITTER * len(rows) / count))
         head.weight = torch.linalg.solve_triangular(root.T, ridge, upper=True)

@@ -51,8 +51,8 @@ def outputs_of(
     """
     if network.training:
         network.eval()
-    most_rows = MAX_BATCH_ROWS if inputs.can_pad else 1
-    batches = longest_first(inputs.sizes[rows], batch_tokens(hardware), most_rows)
+    max_rows = MAX_BATCH_ROWS if inputs.can_pad else 1
+    batches = longest_first(inputs.sizes[rows], batch_tokens(hardware), max_rows)
     outputs = None
     with shared_out(network, hardware) if batches[1:] else nullcontext():
         processes = team.size_for(network)
@@ -72,12 +72,12 @@ def outputs_of(
     return outputs
 
 
-def longest_first(sizes: np.ndarray, budget: int, most_rows: int) -> list[Rows]:
-    """Batches of rows of like size. Each is within the budget once padded, or has one row."""
+def longest_first(sizes: np.ndarray, max_tokens: int, max_rows: int) -> list[Rows]:
+    """Batches of rows of like size. Each is within `max_tokens` once padded, or has one row."""
     order = np.argsort(-sizes, kind="stable")
     batches, start = [], 0
     while start < len(order):
-        count = min(most_rows, max(1, budget // sizes[order[start]]))
+        count = min(max_rows, max(1, max_tokens // sizes[order[start]]))
         batches.append(order[start : start + count])
         start += count
     return batches

@@ -147,13 +147,13 @@ class Task(ABC):
     def squares_errors(self) -> bool:
         return False
 
-    def constant_output(self, truth: Targets) -> Tensor:
+    def constant_output(self, targets: Targets) -> Tensor:
         """The best that can be said of a row without looking at it."""
-        return self.outputs_for(truth.mean(self.as_vectors(truth.values)))
+        return self.outputs_for(targets.mean(self.as_vectors(targets.values)))
 
-    def class_weighted(self, truth: Targets) -> Targets:
+    def class_weighted(self, targets: Targets) -> Targets:
         """The weights that a loss should give these rows."""
-        return truth
+        return targets
 
     def as_vectors(self, targets: Tensor) -> Tensor:
         """Targets in a form that can be averaged, [rows, width]."""
@@ -177,16 +177,16 @@ class Task(ABC):
 
     # From one model's outputs to decisions.
 
-    def calibrated(self, outputs: Tensor, truth: Targets) -> Self:
+    def calibrated(self, outputs: Tensor, targets: Targets) -> Self:
         """This task with its probabilities fitted to validation outputs."""
         return self
 
-    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
+    def with_rule(self, outputs: Tensor, targets: Targets) -> Self:
         """This task with its thresholds or intervals fitted to validation outputs."""
         return self
 
-    def held_out_loss(self, outputs: Tensor, truth: Targets) -> float:
-        return self.class_weighted(truth).mean(self.loss(outputs, truth.values)).item()
+    def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:
+        return self.class_weighted(targets).mean(self.loss(outputs, targets.values)).item()
 
     @abstractmethod
     def decide(self, outputs: Tensor) -> np.ndarray:
@@ -230,16 +230,16 @@ class Task(ABC):
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best and the worst decision for each target."""
 
-    def scores(self, outputs: Tensor, truth: Targets) -> dict[str, float]:
-        weights = truth.weights.double().numpy()[None]
-        found = self.metrics(truth.values.numpy(), self.decide(outputs), weights)
+    def scores(self, outputs: Tensor, targets: Targets) -> dict[str, float]:
+        weights = targets.weights.double().numpy()[None]
+        found = self.metrics(targets.values.numpy(), self.decide(outputs), weights)
         return {name: float(values[0]) for name, values in found.items()}
 
-    def validation_score(self, outputs: Tensor, truth: Targets) -> ValidationScore:
+    def validation_score(self, outputs: Tensor, targets: Targets) -> ValidationScore:
         """As the model would score once finished, which compares fairly across models."""
-        task = self.calibrated(outputs, truth).with_rule(outputs, truth)
-        score = task.scores(outputs, truth)[self.metric]
-        return ValidationScore(score, task.held_out_loss(outputs, truth), self.metric)
+        task = self.calibrated(outputs, targets).with_rule(outputs, targets)
+        score = task.scores(outputs, targets)[self.metric]
+        return ValidationScore(score, task.held_out_loss(outputs, targets), self.metric)
 
 
 def best_temperature(loss_of: Callable[[Tensor], float], outputs: Tensor) -> float:

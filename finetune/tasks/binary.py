@@ -53,17 +53,15 @@ class Binary(Classification):
 
     @classmethod
     def strata(cls, labels: np.ndarray) -> np.ndarray:
-        return super().strata(
-            _recanonical(labels, [name for name, _ in Counter(labels).most_common()])
-        )
+        return super().strata(_respelt(labels, [name for name, _ in Counter(labels).most_common()]))
 
     @classmethod
     def from_labels(cls, labels: np.ndarray, columns: Sequence[str], recipe: Recipe) -> Self:
         spellings = [name for name, _ in Counter(labels).most_common()]
-        labels = _recanonical(labels, spellings)
+        labels = _respelt(labels, spellings)
         task, counts = super().from_labels(labels, columns, recipe), Counter(labels)
         if others := sorted(set(spellings) - set(counts)):
-            meant = zip(others, _recanonical(np.array(others, object), task.names), strict=True)
+            meant = zip(others, _respelt(np.array(others, object), task.names), strict=True)
             said = listed(f'"{other}" as "{name}"' for other, name in meant)
             notice(f"Yes and no are spelt in several ways. These will count alike: {said}.")
         rarer = min(reversed(task.names), key=counts.__getitem__)
@@ -82,13 +80,13 @@ class Binary(Classification):
         return super().encode(self.canonical(labels))
 
     def canonical(self, labels: np.ndarray) -> np.ndarray:
-        return _recanonical(labels, self.names)
+        return _respelt(labels, self.names)
 
-    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
-        is_true = (truth.values == self.positive).numpy()
+    def with_rule(self, outputs: Tensor, targets: Targets) -> Self:
+        is_true = (targets.values == self.positive).numpy()
         if is_true.all() or not is_true.any():
             return self
-        rows = self._margins(outputs), is_true, truth.weights.double().numpy()
+        rows = self._margins(outputs), is_true, targets.weights.double().numpy()
         if floor := self.min_recall or self.min_precision:
             kept = Counts.recall if self.min_recall else Counts.precision
             return replace(self, least_margin=thresholds.best_that_keeps(*rows, kept, floor))
@@ -129,7 +127,7 @@ class Binary(Classification):
         return np.asarray(logits[:, self.positive] - logits[:, 1 - self.positive])
 
 
-def _recanonical(labels: np.ndarray, spellings: Sequence[str]) -> np.ndarray:
+def _respelt(labels: np.ndarray, spellings: Sequence[str]) -> np.ndarray:
     """Where the spellings are all of yes and no, each answer takes the first that means it."""
     if not are_answers(spellings):
         return labels
@@ -142,7 +140,7 @@ def _positive(classes: Sequence[str], rarer: str, asked: str | None) -> str:
     if asked is None:
         yeses = (n for n in classes if ANSWERS.get(folded(n)) or folded(n) in OTHER_YESES)
         return next(yeses, rarer)
-    (meant,) = _recanonical(np.array([asked], object), classes)
+    (meant,) = _respelt(np.array([asked], object), classes)
     matches = [n for n in classes if n == meant] or [
         n for n in classes if folded(n) == folded(meant)
     ]

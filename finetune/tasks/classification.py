@@ -66,12 +66,12 @@ class Classification(Labelling):
     def headings(self, labels: np.ndarray) -> np.ndarray:
         return self.canonical(labels)
 
-    def class_weighted(self, truth: Targets) -> Targets:
-        targets, weights = truth
+    def class_weighted(self, targets: Targets) -> Targets:
+        values, weights = targets
         return (
-            Targets(targets, weights / targets.bincount(weights)[targets])
+            Targets(values, weights / values.bincount(weights)[values])
             if self.is_balanced
-            else truth
+            else targets
         )
 
     def as_vectors(self, targets: Tensor) -> Tensor:
@@ -93,13 +93,13 @@ class Classification(Labelling):
         chances = outputs.softmax(1)
         return chances * (1 - chances) * self.width / (self.width - 1)
 
-    def smoothed_loss(self, logits: Tensor, truth: Targets) -> float:
-        known = truth.values < self.width
+    def smoothed_loss(self, logits: Tensor, targets: Targets) -> float:
+        known = targets.values < self.width
         if not known.any():
             return math.log(self.width)
-        truth = self.class_weighted(truth.take(known))
-        doubt = 2 / (len(truth.values) + 2)
-        return truth.mean(self.loss(logits[known], truth.values, doubt)).item()
+        targets = self.class_weighted(targets.take(known))
+        doubt = 2 / (len(targets.values) + 2)
+        return targets.mean(self.loss(logits[known], targets.values, doubt)).item()
 
     def choices(self, outputs: Tensor) -> np.ndarray:
         """Each row's class."""

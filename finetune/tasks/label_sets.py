@@ -101,15 +101,15 @@ class LabelSets(Labelling):
     def curvature(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
 
-    def smoothed_loss(self, logits: Tensor, truth: Targets) -> float:
+    def smoothed_loss(self, logits: Tensor, targets: Targets) -> float:
         doubt = 2 / (len(logits) * self.width + 2)
-        softened = self.as_vectors(truth.values).double() * (1 - doubt) + doubt / 2
-        return truth.mean(_cross_entropy(logits, softened)).item()
+        softened = self.as_vectors(targets.values).double() * (1 - doubt) + doubt / 2
+        return targets.mean(_cross_entropy(logits, softened)).item()
 
-    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
+    def with_rule(self, outputs: Tensor, targets: Targets) -> Self:
         """A threshold for each label where each counts the same, and else one for all."""
-        logits, weights = self.logits(outputs).numpy(), truth.weights.double().numpy()
-        is_true = truth.values[:, : self.width].numpy()
+        logits, weights = self.logits(outputs).numpy(), targets.weights.double().numpy()
+        is_true = targets.values[:, : self.width].numpy()
         objective = Counts.accuracy if self.metric == "exact_match" else Counts.f1
         shared = thresholds.best(
             logits.ravel(), is_true.ravel(), weights.repeat(self.width), objective

@@ -35,7 +35,7 @@ class Labelling(Task):
         """The classes that occur in these labels."""
 
     @abstractmethod
-    def smoothed_loss(self, logits: Tensor, truth: Targets) -> float:
+    def smoothed_loss(self, logits: Tensor, targets: Targets) -> float:
         """Against Platt's softened targets: a few rows that are all right justify no certainty."""
 
     def unknown(self, labels: np.ndarray) -> list[str]:
@@ -51,15 +51,15 @@ class Labelling(Task):
         if unheard := sorted(set(self.names) & tested - validated):
             notice(f"Scored, but with no validation rows to choose by: {quoted(unheard)}.")
 
-    def calibrated(self, outputs: Tensor, truth: Targets) -> Self:
-        loss_of = partial(self.smoothed_loss, truth=truth)
+    def calibrated(self, outputs: Tensor, targets: Targets) -> Self:
+        loss_of = partial(self.smoothed_loss, targets=targets)
         return replace(self, temperature=best_temperature(loss_of, outputs))
 
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs.double() / self.temperature
 
-    def held_out_loss(self, outputs: Tensor, truth: Targets) -> float:
-        return self.smoothed_loss(self.logits(outputs), truth)
+    def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:
+        return self.smoothed_loss(self.logits(outputs), targets)
 
     def disagreement(self, exact: Tensor, rough: Tensor) -> str | None:
         ours, theirs = (

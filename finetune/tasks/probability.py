@@ -39,14 +39,14 @@ class Probability(Regression):
     def values(self, outputs: Tensor) -> Tensor:
         return (outputs / self.temperature).sigmoid()
 
-    def calibrated(self, outputs: Tensor, truth: Targets) -> Self:
-        loss_of = partial(super().held_out_loss, truth=truth)
+    def calibrated(self, outputs: Tensor, targets: Targets) -> Self:
+        loss_of = partial(super().held_out_loss, targets=targets)
         return replace(
             self, temperature=best_temperature(lambda each: loss_of(each.float()), outputs)
         )
 
-    def held_out_loss(self, outputs: Tensor, truth: Targets) -> float:
-        return super().held_out_loss(outputs / self.temperature, truth)
+    def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:
+        return super().held_out_loss(outputs / self.temperature, targets)
 
     def readout(self, outputs: Tensor) -> Tensor:
         return outputs / self.temperature

@@ -141,16 +141,16 @@ class Regression(Task):
     def curvature(self, outputs: Tensor) -> Tensor:
         return torch.ones_like(outputs)
 
-    def with_rule(self, outputs: Tensor, truth: Targets) -> Self:
+    def with_rule(self, outputs: Tensor, targets: Targets) -> Self:
         """Split conformal intervals, wider where the errors tend to be larger."""
         values = self.decide(outputs)[:, 0]
-        errors = np.abs(values - truth.values.numpy())
+        errors = np.abs(values - targets.values.numpy())
         mean, spread = errors.mean(0) + 1e-12, values - values.mean(0)
         slope = ratio((spread * errors).mean(0), spread.var(0) - 1e-9)
         slope *= len(errors) >= MIN_ROWS_FOR_A_SLOPE
         shape = np.stack([mean - slope * values.mean(0), slope, NARROWEST_SHARE * mean])
         share = min(1, COVERAGE * (len(errors) + 1) / len(errors))
-        ratios, weights = errors / _reach(shape, values), truth.weights.double().numpy()
+        ratios, weights = errors / _reach(shape, values), targets.weights.double().numpy()
         factor = np.quantile(ratios, share, axis=0, method="inverted_cdf", weights=weights)
         return replace(self, half_widths=(shape * factor).tolist())
 

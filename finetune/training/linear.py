@@ -40,9 +40,9 @@ def solve_head(data: FitData, context: FitContext, *, per_column: bool) -> Solut
     head.scaler.fit(train, per_column=per_column)
     train = head.scaler(train)
     head.bias.detach().copy_(data.constant_output())
-    truth = to_device(data.training, hardware.device)
+    targets = to_device(data.training, hardware.device)
     is_ridge = data.task.is_least_squares and not recipe.l1 and ridge.is_practical(train)
-    exact = ridge.Ridge(train, truth) if is_ridge else None
+    exact = ridge.Ridge(train, targets) if is_ridge else None
     unit = squared_norms(train).mean().item() / train.shape[0]
     is_given = recipe.l2 is not None or recipe.l1 > 0
     penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
@@ -55,7 +55,9 @@ def solve_head(data: FitData, context: FitContext, *, per_column: bool) -> Solut
         if exact:
             exact.solve(head, l2)
         else:
-            search.is_cut_short = not minimise(head, train, truth, data.task, recipe.l1, l2, budget)
+            search.is_cut_short = not minimise(
+                head, train, targets, data.task, recipe.l1, l2, budget
+            )
         with torch.no_grad():
             outputs = head(validation).cpu()
         solutions.append((copy.deepcopy(head), outputs))
@@ -67,7 +69,7 @@ def solve_head(data: FitData, context: FitContext, *, per_column: bool) -> Solut
 def minimise(
     head: LinearHead,
     features: Matrix,
-    truth: Targets,
+    targets: Targets,
     task: Task,
     l1: float,
     l2: float,
@@ -96,8 +98,8 @@ def minimise(
             raise TimeoutError
         optimizer.zero_grad()
         weight = head.weight * gains if l1 else head.weight
-        losses = task.loss(times(weight) + head.bias, truth.values)
-        loss = truth.mean(losses) + l2 / 2 * weight.square().sum()
+        losses = task.loss(times(weight) + head.bias, targets.values)
+        loss = targets.mean(losses) + l2 / 2 * weight.square().sum()
         if l1:
             loss = loss + l1 / 2 * (head.weight.square().sum() + gains.square().sum())
         loss.backward()

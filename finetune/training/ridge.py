@@ -22,19 +22,19 @@ def is_practical(features: Matrix) -> bool:
 class Ridge:
     """One equation for each feature, or for each row if they are fewer. All in fp64."""
 
-    def __init__(self, features: Matrix, truth: Targets) -> None:
+    def __init__(self, features: Matrix, targets: Targets) -> None:
         rows = dense(features)
         rows = rows.cpu() if rows.is_mps else rows
-        targets, weights = (each.to(rows.device).double() for each in truth)
+        values, weights = (each.to(rows.device).double() for each in targets)
         shares = weights / weights.sum()
-        pieces = list(
-            zip(*(each.split(ROWS_AT_ONCE) for each in (rows, targets, shares)), strict=True)
+        chunks = list(
+            zip(*(each.split(ROWS_AT_ONCE) for each in (rows, values, shares)), strict=True)
         )
-        self._centre = torch.stack([w @ x.double() for x, _, w in pieces]).sum(0)
-        self._mean = shares @ targets
+        self._centre = torch.stack([w @ x.double() for x, _, w in chunks]).sum(0)
+        self._mean = shares @ values
         weighted = (
             ((x - self._centre) * w.sqrt()[:, None], (y - self._mean) * w.sqrt()[:, None])
-            for x, y, w in pieces
+            for x, y, w in chunks
         )
         self._rows: Tensor | None = None
         if len(rows) < rows.shape[1]:
@@ -42,7 +42,7 @@ class Ridge:
             self._gram = self._rows @ self._rows.T
             return
         self._gram = shares.new_zeros(rows.shape[1], rows.shape[1])
-        self._moments = shares.new_zeros(rows.shape[1], targets.shape[1])
+        self._moments = shares.new_zeros(rows.shape[1], values.shape[1])
         for x, y in weighted:
             self._gram.addmm_(x.T, x)
             self._moments.addmm_(x.T, y)

@@ -66,12 +66,12 @@ class TrainStep:
         return nullcontext() if learns_statistics else shared_out(self._network, self._hardware)
 
     def step(
-        self, inputs: Inputs, truth: Targets, rows: Rows, augmentation: Augmentation | None = None
+        self, inputs: Inputs, targets: Targets, rows: Rows, augmentation: Augmentation | None = None
     ) -> None:
         """If memory runs out, the same step is taken again in a way that needs less."""
         while True:
             try:
-                loss = self._backward(inputs, truth, rows, augmentation)
+                loss = self._backward(inputs, targets, rows, augmentation)
                 break
             except (RuntimeError, MemoryError) as error:
                 if not (is_out_of_memory(error) and self._use_less_memory()):
@@ -80,7 +80,7 @@ class TrainStep:
             memory.release()
         self._accelerator.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM)
         for group in self._optimizer.param_groups:
-            group["lr"] = group["share"] * self._schedule.rate_at(self.steps)
+            group["lr"] = group["lr_scale"] * self._schedule.rate_at(self.steps)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.steps += 1
@@ -137,9 +137,9 @@ class TrainStep:
                 } | {"step": tensors[f"step.{number}"].to(weight.device, copy=True)}
 
     def _backward(
-        self, inputs: Inputs, truth: Targets, rows: Rows, augmentation: Augmentation | None
+        self, inputs: Inputs, targets: Targets, rows: Rows, augmentation: Augmentation | None
     ) -> Tensor:
-        """Add up the gradients of the batch's micro_batches, and return their loss."""
+        """Add up the gradients of the micro-batches, and return their loss."""
         network, total = self._network, torch.zeros_like(self._loss)
         processes, scaler = team.size_for(network), self._accelerator.scaler
         size = min(self._rows_at_once, math.ceil(len(rows) / processes))
@@ -155,7 +155,7 @@ class TrainStep:
         team.update(network)
         for micro_batches in cut(cut(rows, size), processes):
             works = [
-                partial(learn, inputs.batch(rows, augmentation), truth.take(rows))
+                partial(learn, inputs.batch(rows, augmentation), targets.take(rows))
                 for rows in micro_batches
             ]
             for loss in team.run(network, works):
@@ -207,7 +207,7 @@ class TrainStep:
 
 def _add_gradient(
     batch: Batch,
-    truth: Targets,
+    targets: Targets,
     network: Network,
     *,
     loss: Loss,
@@ -217,8 +217,8 @@ def _add_gradient(
 ) -> Tensor:
     with hardware.autocast(), memory.checkpointing(network) if is_checkpointing else nullcontext():
         outputs = network(to_device(batch, hardware.device))
-    targets, weights = to_device(truth, hardware.device)
-    total: Tensor = weights @ loss(outputs, targets)
+    values, weights = to_device(targets, hardware.device)
+    total: Tensor = weights @ loss(outputs, values)
     total.backward(factor.to(total))
     return total.detach()
 
@@ -226,11 +226,11 @@ def _add_gradient(
 def _groups(lr_scales: Mapping[Tensor, float], weight_decay: float) -> list[dict[str, Any]]:
     """Biases and scales get no weight decay."""
     alike = defaultdict(list)
-    for weight, share in lr_scales.items():
-        alike[share, weight_decay if weight.ndim > 1 else 0].append(weight)
+    for weight, scale in lr_scales.items():
+        alike[scale, weight_decay if weight.ndim > 1 else 0].append(weight)
     return [
-        {"params": weights, "share": share, "weight_decay": decay}
-        for (share, decay), weights in alike.items()
+        {"params": weights, "lr_scale": scale, "weight_decay": decay}
+        for (scale, decay), weights in alike.items()
     ]
 
 

@@ -16,8 +16,8 @@ MAX_COLUMNS = 20_000
 MAX_CELL_CHARACTERS = 10_000_000
 ENCODINGS = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "cp1252": "cp1252"}
 BYTES_SAMPLED, MAX_LINE_BYTES = 2**24, 2**26
-MAX_CHAOS = 0.2
-"""charset_normalizer's measure of nonsense, as when Cyrillic is read as Windows-1252."""
+MOJIBAKE = re.compile(r"[ÂÃ][^\0-\x7fÀ-ÿ]|â€|ðŸ|\u201a.\u201a|(?:([¡-ÿ])(?!\1)){4}")
+"""What Windows-1252 makes of damaged UTF-8, of Shift JIS and of other alphabets."""
 
 
 class File(NamedTuple):
@@ -65,7 +65,7 @@ class Text:
         )
         # The first that fits: the library's own ranking takes some UTF-8 for Windows-1252.
         match = min(fitting, key=lambda each: list(ENCODINGS).index(each.encoding), default=None)
-        if match is None or (match.encoding == "cp1252" and match.chaos > MAX_CHAOS):
+        if match is None or (match.encoding == "cp1252" and _is_mojibake(str(match))):
             raise self._refusal()
         if match.encoding == "cp1252":
             word = next(word for word in re.split("[\0-,;]", str(match)) if not word.isascii())
@@ -83,3 +83,9 @@ class Text:
             f"{name} is not {stated or 'UTF-8, UTF-16 or Windows-1252'} text: line {line} is "
             "damaged or in another encoding. Save it as UTF-8, or give its --encoding."
         )
+
+
+def _is_mojibake(text: str) -> bool:
+    """Not by the library's `chaos`, which rises with any accents and misses sparse Cyrillic."""
+    unusual = re.findall(r"[^\0-\x7f]+", text)
+    return sum(1 for run in unusual if MOJIBAKE.search(run)) > len(unusual) / 4

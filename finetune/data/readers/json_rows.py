@@ -17,7 +17,7 @@ from topwork.finetune.data.streams import CHUNK_BYTES, CHUNK_ROWS, Stream
 
 ROW = '{"text": "...", "label": "..."}'
 BLOCK = 2**20
-LONGEST_ROW = 2**28
+MAX_ROW_CHARACTERS = 2**28
 LINES_TRIED = 3
 SPACE = re.compile(r"\s*")
 
@@ -96,7 +96,7 @@ def _of_array(file: File, text: Text) -> Iterator[Record]:
                 if (mark := held[(end := _after_space(held, end)) : end + 1]) not in (",", "]"):
                     raise json.JSONDecodeError("Expecting ',' delimiter", held, end)
             except json.JSONDecodeError as error:
-                if len(held) - start > LONGEST_ROW or not (
+                if len(held) - start > MAX_ROW_CHARACTERS or not (
                     more := stream.read(max(BLOCK, len(held) - start))
                 ):
                     if not number and held[start:].strip() == "]":

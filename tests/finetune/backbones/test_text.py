@@ -14,10 +14,10 @@ from tests import samples
 from topwork.finetune.backbones import base, text
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.backbones.tensors import to_device
 from topwork.finetune.core import hub
 from topwork.finetune.encoding import packing
 from topwork.finetune.encoding.inputs import Augmentation
-from topwork.finetune.encoding.tokenizers import BackboneTokenizer
 from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.models.inference import outputs_of
 
@@ -42,9 +42,9 @@ BACKBONES = [
 
 def loaded(name, texts=TEXTS, limit=LIMIT):
     folder = hub.fetch(name, weights=True)
-    tokenizer = BackboneTokenizer.of_backbone(folder, name)
+    tokenizer = text.load_tokenizer(folder, name)
     backbone, preprocessor = text.load_pretrained(folder, name, tokenizer, limit)
-    inputs = preprocessor.encode(pa.table({"text": texts}), CPU)
+    inputs = preprocessor.encode(pa.table({"text": texts}))
     return backbone, backbone.adapted(inputs, CPU)
 
 
@@ -55,6 +55,10 @@ def plain_states(name, texts=TEXTS, limit=LIMIT):
     model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     rows = [tokenizer(each, truncation=True, max_length=limit).input_ids for each in texts]
     return [model(torch.tensor([row])).last_hidden_state[0] for row in rows]
+
+
+def batch_of(inputs, rows, augmentation=None):
+    return to_device(inputs.batch(rows, augmentation), CPU.device)
 
 
 def means(states):
@@ -85,7 +89,7 @@ def test_padded_batches_match_the_plain_pass(case):
 @torch.no_grad()
 def test_packed_batches_match_the_plain_pass(case, calm):
     _, backbone, inputs, plain = case
-    batch = inputs.batch(ROWS, calm)
+    batch = batch_of(inputs, ROWS, calm)
     assert len(batch.ids) < len(TEXTS)
     assert_close(backbone(batch), plain)
     with base.unfused_attention(backbone.model):
@@ -108,7 +112,7 @@ def test_cached_frozen_blocks_match_the_plain_pass(case, calm):
     broken_below = copy.deepcopy(backbone)
     for weight in broken_below.blocks[0].parameters():
         weight.fill_(torch.nan)
-    assert_close(cache.encoder(broken_below)(cache.batch(ROWS, calm)), plain)
+    assert_close(cache.encoder(broken_below)(batch_of(cache, ROWS, calm)), plain)
 
 
 @pytest.mark.parametrize(("joined", "across"), [(False, 0), (True, text.MASKED), (True, -3)])
@@ -118,11 +122,11 @@ def test_a_pairs_sides_are_the_plain_texts_but_for_their_attention_to_each_other
 ):
     monkeypatch.setattr(text, "ACROSS_A_PAIR", across)
     name, backbone, _, plain = case
-    tokenizer = BackboneTokenizer.of_backbone(hub.fetch(name, weights=True), name)
+    tokenizer = text.load_tokenizer(hub.fetch(name, weights=True), name)
     preprocessor = TextPreprocessor(tokenizer, LIMIT, "", can_pad=True, joins_pairs=joined)
-    inputs = preprocessor.encode(pa.table({"a": [TEXTS[0], TEXTS[4]], "b": TEXTS[1::-1]}), CPU)
+    inputs = preprocessor.encode(pa.table({"a": [TEXTS[0], TEXTS[4]], "b": TEXTS[1::-1]}))
     inputs.can_pack = True
-    padded, packed = (backbone(inputs.batch(np.arange(2), noise)) for noise in (None, calm))
+    padded, packed = (backbone(batch_of(inputs, np.arange(2), each)) for each in (None, calm))
     assert_close(packed, padded)
     u, v = (torch.nn.functional.normalize(plain[rows]) for rows in ([0, 4], [1, 0]))
     cosine = torch.cosine_similarity(u, v)[:, None].expand_as(u)
@@ -134,9 +138,9 @@ def test_a_pairs_sides_are_the_plain_texts_but_for_their_attention_to_each_other
 def test_windows_are_pooled_over_all_their_tokens(tiny_text_backbone):
     words = [*samples.WORDS["garden"], *samples.WORDS["money"]]
     folder = hub.fetch(tiny_text_backbone, weights=True)
-    tokenizer = BackboneTokenizer.of_backbone(folder, "tiny")
+    tokenizer = text.load_tokenizer(folder, "tiny")
     backbone, preprocessor = text.load_pretrained(folder, "tiny", tokenizer, 7, windows=3)
-    inputs = preprocessor.encode(pa.table({"text": [" ".join(words[:n]) for n in (12, 16)]}), CPU)
+    inputs = preprocessor.encode(pa.table({"text": [" ".join(words[:n]) for n in (12, 16)]}))
     windows = [" ".join(words[start : min(start + 5, 12)]) for start in (0, 5, 10)]
     expected = torch.cat(plain_states(tiny_text_backbone, windows)).mean(0)
     assert_close(outputs_of(backbone, inputs, np.arange(2), CPU)[0], expected)
@@ -144,9 +148,9 @@ def test_windows_are_pooled_over_all_their_tokens(tiny_text_backbone):
 
 
 def test_a_long_column_crowds_out_no_other(tiny_text_backbone):
-    tokenizer = BackboneTokenizer.of_backbone(hub.fetch(tiny_text_backbone, weights=True), "tiny")
+    tokenizer = text.load_tokenizer(hub.fetch(tiny_text_backbone, weights=True), "tiny")
     table = pa.table({"a": ["rose " * 50], "b": [""], "c": ["bank loan"]})
-    ids = TextPreprocessor(tokenizer, 12, "", can_pad=True).encode(table, CPU).ids[:-1]
+    ids = TextPreprocessor(tokenizer, 12, "", can_pad=True).encode(table).ids[:-1]
     rose, bank, loan = tokenizer.encode(["rose bank loan"])[0]
     assert [token for token in ids if token > 3] == [rose] * (12 - 2 - (ids <= 3).sum()) + [
         bank,
@@ -179,7 +183,7 @@ def test_other_architectures_are_packed_only_if_that_is_exact(kind, settings, ca
     folder = samples.random_text_backbone(tmp_path, kind, initializer_range=0.2, **settings)
     texts = samples.texts(2)["text"].to_pylist()
     backbone, inputs = loaded(folder, texts)
-    ours = backbone(inputs.batch(np.arange(len(texts)), calm))
+    ours = backbone(batch_of(inputs, np.arange(len(texts)), calm))
     assert_close(ours, means(plain_states(folder, texts)))
     assert not (kind == "modernbert" and inputs.can_pack)
 
@@ -210,7 +214,7 @@ def test_a_row_scores_the_same_alone_in_unusual_architectures(kind, train, tmp_p
 
 def test_training_only_the_tokens_that_occur_gives_the_same_table(tiny_text_backbone):
     def table_after_a_step(backbone, inputs):
-        backbone(inputs.batch(np.arange(2)))[:, 0].sum().backward()
+        backbone(batch_of(inputs, np.arange(2)))[:, 0].sum().backward()
         torch.optim.SGD(backbone.parameters(), lr=0.1).step()
 
     shortened, inputs = loaded(tiny_text_backbone, ["rose bank", "hotel"])

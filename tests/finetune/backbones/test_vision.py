@@ -13,10 +13,10 @@ from torchvision.transforms.v2 import functional
 from transformers import AutoModel
 
 from tests import samples
-from topwork.finetune.backbones import vision
+from tests.finetune.backbones.test_text import batch_of
+from topwork.finetune.backbones import fetch, vision
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.backbones.hardware import Hardware
-from topwork.finetune.core import hub
 from topwork.finetune.data import images
 from topwork.finetune.models.inference import outputs_of
 
@@ -41,8 +41,8 @@ PLAIN = {"resnet18": plain_resnet, "facebook/dinov2-small": plain_dinov2}
 @pytest.fixture(scope="module", params=PLAIN)
 def case(request):
     name = request.param
-    backbone, preprocessor = vision.load_pretrained(hub.fetch(name, weights=True), name, 24, SIDE)
-    inputs = preprocessor.encode(pa.table({"image": images.as_cells(FILES)}), CPU)
+    backbone, preprocessor = vision.load_pretrained(fetch(name, weights=True), name, 24, SIDE)
+    inputs = preprocessor.encode(pa.table({"image": images.as_cells(FILES)}))
     resized = [Image.open(io.BytesIO(file)).resize((SIDE, SIDE)) for file in FILES.to_pylist()]
     pixels = torch.stack([functional.to_image(image) for image in resized]) / 255
     pixels = functional.normalize(pixels, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -64,7 +64,7 @@ def test_cached_frozen_blocks_match_the_plain_pass(case):
     broken_below = copy.deepcopy(backbone)
     for weight in broken_below.blocks[0].parameters():
         weight.fill_(torch.nan)
-    resumed = cache.encoder(broken_below)(cache.batch(ROWS))
+    resumed = cache.encoder(broken_below)(batch_of(cache, ROWS))
     torch.testing.assert_close(resumed, plain, atol=1e-3, rtol=1e-3)
 
 
@@ -72,7 +72,7 @@ def test_a_cpu_trains_with_no_pass_for_batch_norm(case):
     backbone, inputs, plain = case
     backbone = copy.deepcopy(backbone).requires_grad_()
     with backbone.prepared_to_train(inputs, CPU), torch.profiler.profile() as profile:
-        embeddings = backbone(inputs.batch(ROWS))
+        embeddings = backbone(batch_of(inputs, ROWS))
     assert not [event for event in profile.events() if "batch_norm" in event.name]
     torch.testing.assert_close(embeddings, plain, atol=1e-3, rtol=1e-3)
 
@@ -107,4 +107,4 @@ def test_other_architectures_train_and_load_back(kind, train, tmp_path):
 
 def test_the_side_is_a_whole_number_of_patches_so_that_no_edge_is_cut_off():
     name = "facebook/dinov2-small"
-    assert vision.load_pretrained(hub.fetch(name, weights=True), name, 500, 100)[1].side == 112
+    assert vision.load_pretrained(fetch(name, weights=True), name, 500, 100)[1].side == 112

@@ -11,7 +11,7 @@ import topwork
 from tests import samples
 from topwork.finetune.data import images
 from topwork.finetune.data.readers import sources
-from topwork.finetune.features import dataset
+from topwork.finetune.features.preparation import prepare
 
 
 def seen(image, format="PNG", **options):
@@ -130,8 +130,8 @@ def test_paths_that_lead_nowhere_or_to_two_places_are_never_learnt_from_as_text(
 def test_a_pattern_keeps_the_photos_of_one_object_together(folder):
     for number, file in enumerate(sorted(folder.glob("*/*"))):
         file.rename(file.with_name(f"object{number // 2}_view{number % 2}.png"))
-    data = dataset.prepare(folder, topwork.Recipe(group_pattern=r"(object\d+)_"))
-    sides = [{path.split("_")[0] for path in data.examples.fact("place")[r]} for r in data.split]
+    data = prepare(folder, topwork.Recipe(group_pattern=r"(object\d+)_"))
+    sides = [{data.examples.place(row).split("_")[0] for row in rows} for rows in data.split]
     assert all(sides)
     assert sum(map(len, sides)) == 15
     for pattern, message in ("thing", "matches no path"), ("(", "not a regular expression"):

@@ -4,19 +4,21 @@ import pytest
 import torch
 
 from tests import samples
-from topwork.finetune.backbones import tensor_cache
-from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.backbones import colours
+from topwork.finetune.backbones.tensors import to_device
+from topwork.finetune.core import array_cache
 from topwork.finetune.data import images
 from topwork.finetune.encoding.inputs import Augmentation
 from topwork.finetune.encoding.pixels import ImageInputs, ImagePreprocessor
 
 
 def warped_ramps(*, augment):
-    """ImageInputs that run from 0 at the left to 1 at the right in red, and top to bottom in green."""
+    """Pictures that run from 0 at the left to 1 at the right in red, and top to bottom in green."""
     ramp = torch.linspace(0, 255, 32).to(torch.uint8).expand(32, 32)
     picture = torch.stack([ramp, ramp.T, ramp * 0], dim=-1)
-    inputs = ImageInputs(lambda rows: picture.expand(len(rows), -1, -1, -1), np.ones(200, int))
-    return inputs.batch(np.arange(200), Augmentation(np.random.default_rng(0), augment)).floats()
+    inputs = ImageInputs(lambda rows: picture.repeat(len(rows), 1, 1, 1).numpy(), np.ones(200, int))
+    batch = inputs.batch(np.arange(200), Augmentation(np.random.default_rng(0), augment))
+    return colours.as_floats(to_device(batch, torch.device("cpu")))
 
 
 def test_by_default_pictures_vary_but_are_never_cropped_or_mirrored():
@@ -43,10 +45,10 @@ def test_pixels_are_the_same_wherever_they_are_kept(place, monkeypatch):
     table = pa.table({"image": images.as_cells(samples.pictures(3)["image"])})
 
     def pixels():
-        return ImagePreprocessor(16).encode(table, Hardware.choose("cpu")).batch(np.array([5, 1]))
+        return ImagePreprocessor(16).encode(table).batch(np.array([5, 1]))
 
     in_memory = pixels().values
-    monkeypatch.setattr(tensor_cache, "MAX_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(array_cache, "MAX_BYTES_IN_MEMORY", 0)
     if place == "nowhere":
-        monkeypatch.setattr(tensor_cache.TensorCache, "allocate", lambda *_: None)
-    assert pixels().values.equal(in_memory)
+        monkeypatch.setattr(array_cache, "allocate", lambda *_: None)
+    np.testing.assert_array_equal(pixels().values, in_memory)

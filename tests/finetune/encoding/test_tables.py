@@ -1,16 +1,14 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from scipy import sparse
 
-from topwork.finetune.backbones.tensors import dense
 from topwork.finetune.encoding import tables
 
 
 def encoded(training, new):
-    inputs = tables.TablePreprocessor.fit(pa.table({"x": training})).encode(
-        pa.table({"x": new}), None
-    )
-    return dense(inputs.batch(np.arange(len(new)))).numpy()
+    inputs = tables.TablePreprocessor.fit(pa.table({"x": training})).encode(pa.table({"x": new}))
+    return sparse.csr_array(inputs.batch(np.arange(len(new)))).toarray()
 
 
 def test_numbers_are_standardised_with_a_flag_for_gaps_and_outliers_tamed_in_order():
@@ -21,9 +19,9 @@ def test_numbers_are_standardised_with_a_flag_for_gaps_and_outliers_tamed_in_ord
     assert flags.tolist() == [0, 0, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize("most_dense", [0, 100])
-def test_rare_and_unseen_categories_share_a_place(most_dense, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_DENSE_CATEGORIES", most_dense)
+@pytest.mark.parametrize("max_dense", [0, 100])
+def test_rare_and_unseen_categories_share_a_place(max_dense, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_DENSE_CATEGORIES", max_dense)
     features = encoded([*"aaabbc"], [*"abcz"])
     assert features.tolist() == [[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 1]]
 
@@ -37,6 +35,6 @@ def test_the_weekday_and_the_season_are_linear_in_a_dates_features():
     assert features @ np.linalg.lstsq(features, wanted)[0] == pytest.approx(wanted, abs=0.05)
 
 
-def test_a_flag_is_the_same_however_it_is_canonical():
+def test_a_flag_is_the_same_however_it_is_spelt():
     features = encoded(["true", "false"] * 2, ["true", "1", "y", "false", "0", "no"])
     assert features.argmax(1).tolist() == [1, 1, 1, 0, 0, 0]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import topwork
 from tests import samples
 from topwork.finetune.data.splits.holdout import make_split
-from topwork.finetune.features import dataset
+from topwork.finetune.features.preparation import prepare
 
 TABLE = samples.texts()
 COUNT = len(TABLE)
@@ -70,14 +70,14 @@ def test_a_quantity_in_other_units_is_left_out_and_a_near_copy_pointed_out():
 
 def test_equal_rows_of_a_table_are_copies_only_if_chance_does_not_explain_them():
     houses = samples.houses(100)
-    split = dataset.prepare(pa.concat_tables([houses] * 2), topwork.Recipe(label="price")).split
+    split = prepare(pa.concat_tables([houses] * 2), topwork.Recipe(label="price")).split
     assert sum(len(set(rows % 100)) for rows in split) == 100
     few = {"colour": [*"ab"] * 45, "size": [*"sml"] * 30, "label": TABLE["label"]}
     assert planned(few).rows.test == 18
 
 
 def test_time_holds_out_the_newest_rows():
-    data = dataset.prepare(samples.houses(), topwork.Recipe(label="price", time="sold"))
+    data = prepare(samples.houses(), topwork.Recipe(label="price", time="sold"))
     train, validation, test = (samples.houses()["sold"].to_numpy()[rows] for rows in data.split)
     assert train.max() < validation.min() <= validation.max() < test.min()
     assert [len(validation), len(test)] == pytest.approx([80, 80], abs=2)
@@ -137,7 +137,7 @@ def test_copies_and_groups_stay_on_one_side():
         "label": TABLE["label"].to_pylist() * 2,
         "customer": [n // 3 for n in range(COUNT)] + [None] * COUNT,
     }
-    data = dataset.prepare(columns, topwork.Recipe(group="customer"))
+    data = prepare(columns, topwork.Recipe(group="customer"))
     sides = [{row % COUNT // 3 for row in rows} for rows in data.split]
     assert all(sides)
     assert sum(map(len, sides)) == COUNT // 3
@@ -154,14 +154,14 @@ def test_a_given_split_is_used_as_given_and_its_overlap_reported():
 
 def test_the_shares_are_kept_in_every_class():
     data = samples.texts(100).sort_by("label")
-    split = dataset.prepare(data, topwork.Recipe(validation_share=0.1, test_share=0.3)).split
+    split = prepare(data, topwork.Recipe(validation_share=0.1, test_share=0.3)).split
     for rows, each in zip(split, [60, 10, 30], strict=True):
         assert set(Counter(data["label"].take(rows).to_pylist()).values()) == {each}
 
 
 def test_a_class_with_one_row_is_trained_on_and_named():
     data = pa.concat_tables([TABLE, pa.table({"text": ["a lone row"], "label": ["rare"]})])
-    assert COUNT in dataset.prepare(data, topwork.Recipe()).split.train
+    assert COUNT in prepare(data, topwork.Recipe()).split.train
     assert any('"rare"' in notice for notice in planned(data).notices)
 
 
@@ -193,4 +193,4 @@ def test_measurements_are_not_taken_for_identifiers_nor_sparse_columns_for_empty
 def test_a_stock_text_is_held_out_like_any_other():
     texts = ["No comment"] * 60 + TABLE["text"].to_pylist()
     columns = {"text": texts, "paid": np.arange(150) / 7, "label": [*"ab"] * 75}
-    assert all((rows < 60).any() for rows in dataset.prepare(columns, topwork.Recipe()).split)
+    assert all((rows < 60).any() for rows in prepare(columns, topwork.Recipe()).split)

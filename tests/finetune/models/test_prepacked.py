@@ -5,7 +5,7 @@ import torch
 
 from tests import samples
 from tests.finetune.backbones.test_folding import Bypassed
-from tests.finetune.backbones.test_text import ROWS, loaded
+from tests.finetune.backbones.test_text import ROWS, batch_of, loaded
 from topwork.finetune.backbones import vision
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.data import images
@@ -25,7 +25,7 @@ def of_images(make, name):
         make(folder, name)
         backbone, preprocessor = vision.load_pretrained(folder, name, 24, 64)
         cells = images.as_cells(samples.pictures(2)["image"])
-        return backbone, preprocessor.encode(pa.table({"image": cells}), EXACT)
+        return backbone, preprocessor.encode(pa.table({"image": cells}))
 
     return load
 
@@ -44,7 +44,7 @@ CASES = {
 def test_the_twin_is_close_to_fp32_and_leaves_the_original_alone(load, tmp_path):
     backbone, inputs = load(tmp_path)
     exact = outputs_of(backbone, inputs, ROWS, EXACT)
-    twin = prepacked(backbone, inputs.batch(np.arange(1)), HALF)
+    twin = prepacked(backbone, batch_of(inputs, np.arange(1)), HALF)
     with torch.profiler.profile() as profile:
         rough = outputs_of(twin, inputs, ROWS, HALF)
     assert any("_pointwise" in event.name for event in profile.events())

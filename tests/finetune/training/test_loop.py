@@ -12,6 +12,7 @@ from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.encoding.inputs import DenseInputs
 from topwork.finetune.encoding.packing import Tokens
 from topwork.finetune.methods import fine_tuning
+from topwork.finetune.models.inference import longest_first
 from topwork.finetune.models.network import LinearHead, Network
 from topwork.finetune.tasks.classification import Classification
 from topwork.finetune.training import batching
@@ -44,9 +45,15 @@ def test_training_goes_on_while_the_validation_loss_falls(train):
         ({1: 0.3, 1.5: 0.5, 2: 0.4}, True),
         ({1: 0.9, 2: 0.7, 3: 0.6, 4: 0.5, 5: 0.4, 6: 0.45}, False),
     ],
-    ids=["too soon", "a fifth a doubling", "a tenth", "past its best", "one bad check of many"],
+    ids=[
+        "too soon",
+        "a fifth a doubling",
+        "a tenth",
+        "past its best",
+        "one bad loss of many",
+    ],
 )
-def test_the_schedule_follows_the_curve(losses, is_enough):
+def test_early_stopping_judges_the_validation_losses(losses, is_enough):
     assert Schedule(2, 8, 1, 1.0).is_enough(losses) == is_enough
 
 
@@ -56,7 +63,7 @@ def test_a_tiny_set_is_not_stopped_while_it_warms_up():
     assert planned.rate_at(planned.fewest_epochs - 1) == 1
 
 
-def test_a_check_halfway_through_an_epoch_changes_nothing_after_it(train, monkeypatch):
+def test_an_evaluation_halfway_through_an_epoch_changes_nothing_after_it(train, monkeypatch):
     monkeypatch.setattr(fine_tuning, "MIN_STEPS", 1)
 
     def losses(**options):
@@ -79,7 +86,7 @@ def test_the_average_weighs_later_steps_more_and_leaves_training_alone():
         [],
     )
     for rows in torch.randn(20, 3, 4, generator=torch.Generator().manual_seed(0)):
-        train_step.step(DenseInputs(rows), samples.evenly(torch.arange(3)), np.arange(3))
+        train_step.step(DenseInputs(rows.numpy()), samples.evenly(torch.arange(3)), np.arange(3))
         path.append(weight.detach().numpy().copy())
     rising_cubes = [step * (step + 1) * (step + 2) for step in range(1, 21)]
     with train_step.averaged():
@@ -163,7 +170,7 @@ def test_every_row_is_in_exactly_one_batch(lengths, size):
     inputs, rows = Tokens.of([[1] * length for length in lengths]), np.arange(len(lengths))
     for batches in (
         batching.shuffled(inputs, rows, size, np.random.default_rng(0)),
-        batching.longest_first(inputs.sizes, 40, size),
+        longest_first(inputs.sizes, 40, size),
     ):
         assert sorted(np.concatenate(batches)) == list(rows)
         assert max(map(len, batches)) <= size

@@ -38,12 +38,12 @@ def losses(run, method):
 
 
 @pytest.mark.parametrize("error", ERRORS, ids=["cuda", "cpu"])
-def test_smaller_pieces_train_as_the_whole_batch_does(train, monkeypatch, error):
+def test_gradient_accumulation_trains_as_the_whole_batch_does(train, monkeypatch, error):
     whole = train(DATA, methods="full", **OPTIONS)
     failing_when(monkeypatch, lambda _, batch: batch.rows > 5, error)
-    pieces = train(DATA, methods="full", **OPTIONS)
-    np.testing.assert_allclose(losses(pieces, "full"), losses(whole, "full"), rtol=1e-3)
-    assert any("in pieces" in notice for notice in pieces.results.notices)
+    accumulated = train(DATA, methods="full", **OPTIONS)
+    np.testing.assert_allclose(losses(accumulated, "full"), losses(whole, "full"), rtol=1e-3)
+    assert any("gradient accumulation" in notice for notice in accumulated.results.notices)
 
 
 @pytest.mark.parametrize("method", ["top", "full"])

@@ -185,7 +185,7 @@ def test_a_table_past_a_limit_is_refused(tmp_path, name, row, limit):
 
 
 def test_an_endless_line_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "LONGEST_LINE", 100)
+    monkeypatch.setattr(delimited, "MAX_LINE_BYTES", 100)
     (tmp_path / "a.csv").write_bytes(b"text,label\n" + b"\x81" * 300)
     with pytest.raises(topwork.InputError, match="has a line of"):
         read(tmp_path / "a.csv")

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import topwork
@@ -13,7 +15,7 @@ from topwork.finetune.data.examples import Examples
 from topwork.finetune.data.readers import sources
 from topwork.finetune.data.schema import columns
 from topwork.finetune.data.schema.label_lists import LabelListParser
-from topwork.finetune.features import dataset
+from topwork.finetune.features.preparation import prepare
 
 DAYS = [date(2024, 1, 1) + timedelta(3 * n) for n in range(120)]
 AMOUNTS = [1.5 + 2.25 * n for n in range(120)]
@@ -22,7 +24,7 @@ FEBRUARY_11, NOVEMBER_2 = datetime(2024, 2, 11), datetime(2024, 11, 2)
 
 def roles_for(cells, **options):
     table = {"x": cells, "label": [*"ab"] * (len(cells) // 2)}
-    return dataset.prepare(table, topwork.Recipe(**options)).roles
+    return prepare(table, topwork.Recipe(**options)).roles
 
 
 def read(roles, cells, separator=None):
@@ -93,7 +95,7 @@ def test_a_typed_number_is_never_read_as_text(tmp_path):
     assert found["x"].to_pylist() == [1.234, 1.234]
 
 
-def test_a_later_piece_of_a_stream_puts_an_earlier_one_in_doubt(tmp_path):
+def test_a_later_chunk_of_a_stream_puts_an_earlier_one_in_doubt(tmp_path):
     roles = roles_for([day.strftime("%m/%d/%Y") for day in DAYS])
     (tmp_path / "new.csv").write_text("x\n" + "02/11/2024\n" * 9000 + "25/12/2024\n26/12/2024\n")
     first = next(sources.stream(tmp_path / "new.csv", ["x"]).in_slices(10))
@@ -150,3 +152,46 @@ def test_a_blank_flag_means_what_it_did_in_training(train):
 def test_a_timestamp_is_read_whatever_the_notation():
     roles = roles_for([day.strftime("%m/%d/%Y") for day in DAYS])
     assert read(roles, [NOVEMBER_2.replace(tzinfo=UTC)]) == [NOVEMBER_2]
+
+
+def test_decimals_are_read_as_typed_after_training_on_decimal_commas(tmp_path):
+    roles = roles_for([f"{amount:.2f}".replace(".", ",") for amount in AMOUNTS])
+    cells = [Decimal("1.234"), Decimal("12.500")]
+    assert read(roles, cells) == [1.234, 12.5]
+    assert read(roles, [cells[0], "1,234"]) == [1.234, 1.234]
+    pq.write_table(pa.table({"x": cells}), tmp_path / "new.parquet")
+    found = columns.select(sources.read(tmp_path / "new.parquet"), roles).table
+    assert found["x"].to_pylist() == [1.234, 12.5]
+
+
+@pytest.mark.parametrize(
+    "names", [["2G", "3G", "4G", "5G"], ["12 months", "24 months", "lifetime"]]
+)
+def test_a_few_numbered_names_are_a_category(names):
+    assert roles_for(sorted(names * 30)).inputs == {"x": "category"}
+
+
+def test_a_column_of_mixed_types_is_given_back_without_quotes(train):
+    sizes = [7.5, "S"]
+    run = train({"size": sizes * 30, "x": AMOUNTS[:60], "label": [*"aabb"] * 15}, methods="linear")
+    given_back = topwork.predict(run, {"size": sizes, "x": [1, 2]}, keep="size")
+    assert given_back["size"].to_pylist() == ["7.5", "S"]
+    assert given_back["error"].to_pylist() == [None, None]
+
+
+def test_among_percentages_a_bare_number_must_be_a_fraction():
+    roles = roles_for([f"{amount / 3:.2f}%" for amount in AMOUNTS])
+    for bare, fraction in ("15", "0.15"), (15, 0.15):
+        error, value = read(roles, [bare, fraction])
+        assert "is not a number" in error
+        assert value == 0.15
+    assert read(roles, ["15%", "150%"]) == [0.15, 1.5]
+
+
+@pytest.mark.parametrize("form", ["{} kg", "${}"])
+def test_a_percentage_is_no_weight_or_price(form):
+    assert "is not a number" in read(roles_for(list(map(form.format, AMOUNTS))), ["15%"])[0]
+
+
+def test_a_capital_m_among_metres_is_no_million():
+    assert read(roles_for([f"{amount} m" for amount in AMOUNTS]), ["15M", "15m"]) == [15, 15]

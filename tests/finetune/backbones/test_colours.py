@@ -89,7 +89,7 @@ def saved(folder, kind, settings, processor):
 
 def embedded(backbone, preprocessor):
     cells = images.as_cells(pa.chunked_array([[samples.encoded(each) for each in PICTURES]]))
-    inputs = preprocessor.encode(pa.table({"image": cells}), CPU)
+    inputs = preprocessor.encode(pa.table({"image": cells}))
     return outputs_of(backbone, inputs, np.arange(len(PICTURES)), CPU)
 
 

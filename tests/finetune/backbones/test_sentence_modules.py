@@ -17,10 +17,10 @@ from torch.nn.functional import normalize
 
 import topwork
 from tests import samples
+from tests.finetune.backbones.test_text import batch_of
 from topwork.finetune.backbones import text
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.core import hub
-from topwork.finetune.encoding.tokenizers import BackboneTokenizer
 from topwork.finetune.models.inference import outputs_of
 
 CPU = Hardware.choose("cpu", "fp32")
@@ -47,9 +47,9 @@ def restated(path, **settings):
 
 
 def loaded(folder, name="tiny", **options):
-    tokenizer = BackboneTokenizer.of_backbone(folder, name)
+    tokenizer = text.load_tokenizer(folder, name)
     backbone, preprocessor = text.load_pretrained(folder, name, tokenizer, None, **options)
-    return backbone, backbone.adapted(preprocessor.encode(pa.table({"text": TEXTS}), CPU), CPU)
+    return backbone, backbone.adapted(preprocessor.encode(pa.table({"text": TEXTS})), CPU)
 
 
 def encoded(folder, **options):
@@ -134,14 +134,14 @@ def test_deberta_is_read_from_its_sentencepiece_file_alone(tmp_path):
     )
     (tmp_path / "spm.model").write_bytes(file.getvalue())
     theirs = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(TEXTS)
-    assert BackboneTokenizer.of_backbone(tmp_path, "tiny").encode(TEXTS) == theirs
+    assert text.load_tokenizer(tmp_path, "tiny").encode(TEXTS) == theirs
     assert_matches(tmp_path, encoded(tmp_path))
 
 
 @pytest.mark.parametrize("kind", TIED)
 def test_a_tied_table_learns_as_it_would_whole_and_is_saved(kind, tmp_path):
     def after_a_step(backbone):
-        backbone(inputs.batch(ROWS))[:, 0].sum().backward()
+        backbone(batch_of(inputs, ROWS))[:, 0].sum().backward()
         torch.optim.SGD(backbone.parameters(), lr=0.01).step()
 
     samples.random_text_backbone(tmp_path, kind, **TIED[kind])
