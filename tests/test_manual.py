@@ -12,10 +12,11 @@ from tests import samples
 from topwork.finetune.core import hub
 from topwork.service.cli import main
 from topwork.service.cli.commands import app
+from topwork.service.registry import METHODS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_IN_ORDER = ["text", "images", "tables", "report", "results", "batch"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_IN_ORDER = ["text", "images", "tables", "report", "evaluate", "batch"]
 
 
 def blocks_in(page, language):
@@ -65,3 +66,22 @@ def test_the_pages_of_the_jobs_run_as_written(tmp_path, monkeypatch, tiny_text_b
 def test_the_table_of_options_is_up_to_date():
     script = runpy.run_path(ROOT / "docs/write_options.py")
     assert script["page"]() == script["PAGE"].read_text(encoding="utf-8")
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"{page.name})" not in index] == []
+
+
+def test_every_method_is_described():
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    assert [name for name in METHODS if f"**`{name}`**" not in page] == []
+
+
+def test_the_traced_functions_are_where_the_architecture_says():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    steps = re.findall(r"`(\S+\.py)`: `(\w+)`", page)
+    assert steps
+    for file, function in steps:
+        path = ROOT / file if (ROOT / file).exists() else ROOT / "service" / file
+        assert f"def {function}(" in path.read_text(encoding="utf-8"), file
