@@ -70,7 +70,8 @@ class Method:
 # fmt: off
 METHODS = {
     "constant": Method("baselines.constant", "baseline", is_solved=True, ignores_inputs=True),
-    "linear": Method("baselines.linear", "baseline", PENALTIES, is_solved=True, few_rows_rank=6),
+    "linear": Method("baselines.linear", "baseline", (*PENALTIES, "degree"), is_solved=True,
+                     few_rows_rank=6),
     "knn": Method("baselines.knn", "baseline", is_solved=True, few_rows_rank=9, memorises=True,
                   holds="the features and label of every training row"),
     "mlp": Method("baselines.mlp", "baseline", (*OPTIMISING, "mlp_widths"), few_rows_rank=8),

@@ -187,6 +187,8 @@ class Recipe(BaseModel):
     """An L1 penalty on the weights of linear, mlp and every linear head."""
     l2: Strength | None = None
     """An L2 penalty on the same weights. Default: searched for linear and probe, else none."""
+    degree: Annotated[int, Field(ge=1, le=6)] = 1
+    """Give linear the products and powers of a table's numbers, up to this degree."""
     top_blocks: Count | None = None
     """The blocks that top trains. Default: a third of the backbone's."""
     lora_rank: Count = 8

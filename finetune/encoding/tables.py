@@ -1,7 +1,8 @@
 """Numbers, categories and dates, as standardised and one-hot features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import combinations_with_replacement, islice
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -59,17 +60,20 @@ class TablePreprocessor(Preprocessor):
     scales: Sequence[Scale]
     categories: Sequence[Sequence[str]]
     """For each column. Rare and unseen ones share a further place."""
+    degree: int = 1
+    """Of the polynomial terms of the numbers."""
 
     @classmethod
-    def fit(cls, training: pa.Table) -> Self:
+    def fit(cls, training: pa.Table, degree: int = 1) -> Self:
         numbers, names = _simple_columns(training)
-        return cls(list(map(Scale.fit, numbers)), list(map(_common, names)))
+        return cls(list(map(Scale.fit, numbers)), list(map(_common, names)), degree)
 
     def encode(self, table: pa.Table) -> Inputs:
         numbers, names = _simple_columns(table)
         scaled = [
             f for s, values in zip(self.scales, numbers, strict=True) for f in s.features(values)
         ]
+        scaled += self._polynomial_terms(table)
         dense = np.array(scaled, np.float32).reshape(len(scaled), len(table)).T
         one_hot = self._one_hot(names, len(table))
         if one_hot.shape[1] > MAX_DENSE_CATEGORIES:
@@ -81,7 +85,24 @@ class TablePreprocessor(Preprocessor):
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
-        return cls([Scale(**scale) for scale in settings["scales"]], settings["categories"])
+        return cls(
+            [Scale(**scale) for scale in settings["scales"]],
+            settings["categories"],
+            settings.get("degree", 1),
+        )
+
+    def _polynomial_terms(self, table: pa.Table) -> Iterator[np.ndarray]:
+        """Of the standardised numbers. The parts of a date have none."""
+        if self.degree == 1:
+            return
+        factors, scales = [], iter(self.scales)
+        for column in table.columns:
+            if pa.types.is_floating(column.type):
+                factors.append(next(scales).features(column.to_numpy())[0])
+            elif pa.types.is_timestamp(column.type):
+                scales = islice(scales, len(_numbers_of_dates(column[:1])), None)
+        for degree in range(2, self.degree + 1):
+            yield from (np.prod(each, 0) for each in combinations_with_replacement(factors, degree))
 
     def _one_hot(self, names: list[pa.ChunkedArray], rows: int) -> sparse.csr_array:
         places, width = np.empty((rows, len(names)), np.int32), 0

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -93,9 +94,14 @@ class Features:
         """For work that depends on the backbones and on how they read the rows."""
         return self.cache.once((key, self.backbones.reading, self.hardware), compute)
 
-    def raw(self, split: Split, only: Iterable[Modality] | None = None) -> Raw:
+    def raw(self, split: Split, only: Iterable[Modality] | None = None, degree: int = 1) -> Raw:
         """The rows as the baselines see them: one matrix, from no pretrained weights."""
-        encoders = {"text": self._bags, "image": self._grids, "table": self._table}
+        table = partial(self._table, degree=degree)
+        encoders: dict[Modality, Callable[[Split], Encoded]] = {
+            "text": self._bags,
+            "image": self._grids,
+            "table": table,
+        }
         parts = {modality: encoders[modality](split) for modality in only or self._columns}
         preprocessors, inputs = _unzipped(parts)
         scaling = balanced(inputs, split.train)
@@ -163,12 +169,12 @@ class Features:
     def _cells(self, modality: Modality) -> pa.Table:
         return self._examples.table.select(self._columns[modality])
 
-    def _table(self, split: Split) -> Encoded:
+    def _table(self, split: Split, degree: int = 1) -> Encoded:
         def encode() -> Encoded:
-            preprocessor = TablePreprocessor.fit(self._cells("table").take(split.train))
+            preprocessor = TablePreprocessor.fit(self._cells("table").take(split.train), degree)
             return Encoded(preprocessor, preprocessor.encode(self._cells("table")))
 
-        return self.cache.once(("table", split.train.tobytes()), encode)
+        return self.cache.once(("table", degree, split.train.tobytes()), encode)
 
     def _grids(self, split: Split) -> Encoded:
         def decode() -> Encoded:

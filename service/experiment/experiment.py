@@ -1,5 +1,6 @@
 """What a run is asked to do, checked as far as it can be with nothing downloaded."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,9 @@ from topwork.service.evaluation import slices
 from topwork.service.evaluation.class_scores import as_set
 from topwork.service.experiment import backbone_choice, grid, tracking
 from topwork.service.results import MAX_ROWS_OF_A_RARE_NAME, Data, Plan, RowCounts, Target
+
+MAX_TERMS, MAX_VALUES_OF_TERMS = 5_000, 2**28
+"""Of --degree: in a row, and in all the rows, which must fit in memory."""
 
 
 @dataclass(frozen=True)
@@ -101,12 +105,27 @@ def define(
         raise InputError("--against needs test rows that training lacks. Give other ones.")
     recipe = recipe.model_copy(update={"methods": names, "time": dataset.roles.time})
     grid.check(recipe, dataset.roles)
+    _check_degree(recipe, dataset)
     if recipe.refit is True and dataset.has_few_rows:
         notice("--refit adds nothing here: with few rows, every model learns them all.")
         recipe = recipe.model_copy(update={"refit": False})
     catalogue = backbone_choice.suited(dataset, recipe)
     sliced = slices.of(dataset.test_as_given, recipe.slice, dataset.roles)
     return Experiment(dataset, recipe, hardware, budget, folder, against, sliced, catalogue)
+
+
+def _check_degree(recipe: Recipe, dataset: Dataset) -> None:
+    degree = int(max(grid.values_of(recipe).get("degree", [recipe.degree])))
+    numbers = sum(kind == "number" for kind in dataset.roles.inputs.values())
+    terms = math.comb(numbers + degree, degree) - 1
+    if degree > 1 and not numbers:
+        raise InputError("--degree needs a column of numbers. Leave it out.")
+    limit = min(MAX_TERMS, MAX_VALUES_OF_TERMS // len(dataset.examples))
+    if degree > 1 and terms > limit:
+        raise InputError(
+            f"--degree {degree} makes {terms:,} terms of {numbers:,} numbers, over the limit of "
+            f"{limit:,} for these rows. Lower it, or choose fewer columns with --input."
+        )
 
 
 def _rare_labels(dataset: Dataset) -> list[str]:
