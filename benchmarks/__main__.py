@@ -6,16 +6,14 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks import converted, generated, measure
-from benchmarks.contests import ON_GENERATED_DATA, ON_REAL_DATA, TIMM, Contest
+from benchmarks.contests import IMAGES, ON_GENERATED_DATA, ON_REAL_DATA, Contest
 from benchmarks.measure import Measurement
-from topwork.finetune.backbones.hardware import Hardware
 
 CONTESTS = ON_REAL_DATA | ON_GENERATED_DATA
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("peers", type=Path, help="the folder of the peer scripts")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="without it, rows are generated")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=CONTESTS, metavar="CONTEST")
@@ -32,35 +30,31 @@ def main() -> None:
         if arguments.keep:
             arguments.keep.mkdir(parents=True)
         for name in names:
-            _hold(name, CONTESTS[name], arguments, arguments.keep or Path(temporary))
+            _compare(name, CONTESTS[name], arguments, arguments.keep or Path(temporary))
 
 
-def _hold(name: str, contest: Contest, arguments: argparse.Namespace, scratch: Path) -> None:
+def _compare(name: str, contest: Contest, arguments: argparse.Namespace, scratch: Path) -> None:
     data = converted.folder_of(contest.data, arguments.data, scratch, arguments.every)
     command, *options = contest.ours.split()
-    device = ["--device", arguments.device]
-    ours = [command, *converted.as_arguments(data), *options, *device]
-    theirs = [data, *contest.theirs.split(), *device]
+    ours = [command, *converted.as_arguments(data), *options, "--device", arguments.device]
+    theirs = [data, *contest.theirs.split()]
     if backbone := contest.backbone:
         prefix = ""
         if backbone in generated.BACKBONES:
             generated.write_backbone(backbone, scratch / backbone)
-            backbone, prefix = str(scratch / backbone), "local-dir:" * (contest.script == TIMM)
+            backbone, prefix = str(scratch / backbone), "local-dir:" * (contest.peer == IMAGES)
         ours += ["--backbone", backbone]
         theirs += ["--model", prefix + backbone]
 
     print(name, flush=True)
-    script, hide_bf16 = arguments.peers / contest.script, contest.hides_bf16
-    in_bf16 = Hardware.choose(arguments.device).precision == "bf16" and not hide_bf16
     runs, peers = [], []
     for seed in map(str, range(arguments.seeds)):
         out = scratch / "runs" / f"{name}-{seed}"
-        runs.append(measure.topwork([*ours, "--seed", seed], out, hide_bf16=hide_bf16))
+        runs.append(measure.topwork([*ours, "--seed", seed], out))
         _show(f"Topwork, {runs[-1].method}", runs[-1])
-        seeded = (*theirs, "--seed", seed)
-        peers.append(measure.peer(script, seeded, in_bf16=in_bf16, hide_bf16=hide_bf16))
+        peers.append(measure.peer(contest.peer, arguments.device, *theirs, "--seed", seed))
         _show(peers[-1].method, peers[-1])
-    _conclude(contest, runs, peers)
+    _conclude(runs, peers)
 
 
 def _show(side: str, run: Measurement) -> None:
@@ -74,23 +68,15 @@ def _show(side: str, run: Measurement) -> None:
     )
 
 
-def _conclude(contest: Contest, runs: list[Measurement], peers: list[Measurement]) -> None:
-    def means(field: str) -> tuple[float, ...]:
-        return tuple(mean(getattr(run, field) for run in side) for side in (runs, peers))
+def _conclude(runs: list[Measurement], peers: list[Measurement]) -> None:
+    def means(field: str) -> list[float]:
+        return [mean(getattr(run, field) or 0 for run in side) for side in (runs, peers)]
 
-    if contest.measure == "whole process":
-        ours, theirs = means("seconds")
-        ratio = theirs / ours
-    else:
-        ours, theirs = means("rows_per_second")
-        ratio = ours / theirs
-    ours, theirs = means("accuracy")
-    gap = 100 * (ours - theirs)
-    print(
-        f"  {ratio:.2f} times as fast ({contest.measure}; the goal is {contest.goal:g}), "
-        f"{gap:+.2f} points",
-        flush=True,
-    )
+    seconds, speeds, accuracies = map(means, ("seconds", "rows_per_second", "accuracy"))
+    print(f"  speed-up: {seconds[1] / seconds[0]:.2f} for the whole process", end="")
+    if speeds[0]:
+        print(f", {speeds[0] / speeds[1]:.2f} in rows a second", end="")
+    print(f"; accuracy: {100 * (accuracies[0] - accuracies[1]):+.2f} points", flush=True)
 
 
 if __name__ == "__main__":

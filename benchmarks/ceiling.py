@@ -10,20 +10,21 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from topwork.finetune.backbones.hardware import HALF_TYPES, Hardware
+from topwork.finetune.backbones.tensors import to_device
 from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.encoding.inputs import Augmentation
-from topwork.finetune.features import dataset
-from topwork.finetune.features.features import Features
-from topwork.finetune.methods.fine_tuning import plan
+from topwork.finetune.features import preparation
+from topwork.finetune.methods.fine_tuning import plan, prepared_to_train
 from topwork.finetune.models.network import LinearHead, Network
 from topwork.finetune.training.batching import shuffled
 from topwork.finetune.training.step import TrainStep
+from topwork.service.experiment.training import context_for
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 8
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ceiling", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--backbone")
     arguments = parser.parse_args()
@@ -43,24 +44,24 @@ def product_rate(side: int, hardware: Hardware) -> float:
 
 def training_rate(path: Path, recipe: Recipe, hardware: Hardware) -> float:
     """The operations that PyTorch counts, which leave out fused attention, over whole steps."""
-    data = dataset.prepare(path, recipe)
-    features = Features(data.examples, data.roles, recipe, hardware)
-    encoders, _, inputs = features.pretrained(data.split)
-    ((modality, backbone),) = encoders.backbones.items()
-    head = LinearHead(encoders(inputs.batch(np.arange(1))).shape[1], data.task.width)
+    context = context_for(preparation.prepare(path, recipe), recipe, hardware)
+    split, task = context.split, context.task
+    encoders, _, inputs = context.features.pretrained(split)
+    (backbone,) = encoders.backbones.values()
+    one_row = to_device(inputs.batch(np.arange(1)), hardware.device)
+    head = LinearHead(encoders(one_row).shape[1], task.width)
     torch.nn.init.normal_(head.weight, std=0.01)
     network = Network(encoders, head).requires_grad_()
-    schedule = plan(max(backbone.rates().values()), inputs, data.split, recipe)
-    truth = data.task.truth(data.examples)
-    batches = shuffled(inputs, data.split.train, schedule.batch_size, np.random.default_rng(0))
+    schedule = plan(max(backbone.rates().values()), inputs, split, recipe)
+    batches = shuffled(inputs, split.train, schedule.batch_size, np.random.default_rng(0))
 
     def take(steps: int) -> None:
         noise = Augmentation(np.random.default_rng(0), augment=False)
         for rows in batches[:steps]:
-            train_step.step(inputs, truth, rows, noise)
+            train_step.step(inputs, context.targets, rows, noise)
 
-    with backbone.prepared_to_train(inputs.parts[modality], hardware):
-        train_step = TrainStep(network, data.task.loss, schedule, recipe, hardware, {})
+    with prepared_to_train(encoders, inputs, hardware):
+        train_step = TrainStep(network, task.loss, schedule, recipe, hardware, {})
         take(WARM_UP_STEPS)
         started = time.perf_counter()
         take(TIMED_STEPS)

@@ -52,10 +52,9 @@ def macro_f1(rng: np.random.Generator, rows: int, level: float) -> tuple[Interva
 def r2(rng: np.random.Generator, rows: int, level: float) -> tuple[Interval, float]:
     said = rng.normal(0, level**0.5, (rows, 1))
     true = torch.from_numpy(said + rng.normal(0, (1 - level) ** 0.5, (rows, 1)))
-    truth, decisions = Targets(true, torch.ones(rows)), np.stack([said] * 3, axis=1)
-    return score_intervals(Predictions(Regression("r2", "y"), truth, decisions, np.arange(rows)))[
-        "r2"
-    ], level
+    targets, decisions = Targets(true, torch.ones(rows)), np.stack([said] * 3, axis=1)
+    predictions = Predictions(Regression("r2", "y"), targets, decisions, np.arange(rows))
+    return score_intervals(predictions)["r2"], level
 
 
 def share_covered(trial: Trial, rows: int, trials: int) -> float:

@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 
 from benchmarks import measure
 from topwork.finetune.data.readers import sources
+from topwork.service import run_folder
 
 ROWS_OF_A_CLASS, SPARE_ROWS_SCORED = 10, 600
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.few_rows", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path, nargs="?", help="default: rows that were not drawn")
     parser.add_argument("--draws", type=int, default=5)
@@ -33,7 +34,7 @@ def main() -> None:
             )
             files = [folder / "train.parquet", "--test", folder / "test.parquet"]
             run = measure.topwork(["compare", *files, *options], folder / "run")
-            results = measure.results_in(folder / "run")
+            results = run_folder.read_results(folder / "run")
         own = {n: m.test["accuracy"].value for n, m in results.scored.items()}
         for method, score in (own | {"chosen": run.accuracy}).items():
             scores[method].append(score)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import converted, generated, measure
+from topwork.service import run_folder
 from topwork.service.results import Results
 
 KINDS = {
@@ -15,9 +16,10 @@ KINDS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.growth", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--default-backbones", action="store_true", help="not slim random ones")
+    parser.add_argument("--every", type=int, default=1, help="keep one row in this many")
     arguments = parser.parse_args()
     for kind in arguments.only:
         write, most, backbone = KINDS[kind]
@@ -27,11 +29,11 @@ def main() -> None:
                 generated.write_backbone(backbone, scratch / backbone)
                 options += ["--backbone", scratch / backbone]
             results = []
-            for rows in most // 10, most:
+            for rows in most // arguments.every // 10, most // arguments.every:
                 data, out = write(scratch / str(rows), rows), scratch / f"run-{rows}"
                 run = measure.topwork(["compare", *converted.as_arguments(data), *options], out)
                 print(f"{rows:,} {kind}: {run.seconds:.0f} s, {run.peak_gib:.2f} GiB", flush=True)
-                results.append(measure.results_in(out))
+                results.append(run_folder.read_results(out))
             _show(*results)
 
 

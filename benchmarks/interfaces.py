@@ -28,7 +28,7 @@ ROWS_A_REQUEST = 1_000
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.interfaces", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WRITERS, default=list(WRITERS))
     parser.add_argument("--rows", nargs="+", type=int, default=[200, 100_000])
     arguments = parser.parse_args()
@@ -50,11 +50,8 @@ def main() -> None:
 
 def _timings(data: Path, rows: list[dict], options: dict, client: httpx.Client) -> Timings:
     run, method = data.with_name("run"), options["methods"].partition(",")[2]
-    model, out, exported = (
-        run / "models" / method,
-        data.with_name("out.csv"),
-        data.with_name("onnx"),
-    )
+    model = run / "models" / method
+    out, exported = data.with_name("out.csv"), data.with_name("onnx")
     replacing = {"overwrite": True}
     calls = {
         "compare": ([data], options | {"out": run} | replacing),
@@ -92,11 +89,8 @@ def _timings(data: Path, rows: list[dict], options: dict, client: httpx.Client) 
     yield "online", "HTTP", _seconds(partial(ask, rows))
     parts = ("", "/log", "/report", "/results", "/predictions", "/model")
     paths = ["/", "/metrics", "/v1/jobs", f"/jobs/{name}", *(f"/v1/jobs/{name}{p}" for p in parts)]
-    yield (
-        "slowest GET",
-        "HTTP",
-        max(_seconds(lambda p=p: client.get(p).raise_for_status()) for p in paths),
-    )
+    slowest = max(_seconds(lambda p=p: client.get(p).raise_for_status()) for p in paths)
+    yield "slowest GET", "HTTP", slowest
 
 
 def _finished(client: httpx.Client, data: Path, **fields: str) -> str:

@@ -15,7 +15,7 @@ TEXTS, ROWS_READ = 700, 1_000_000
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kinds", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path, help="a CSV file with the columns text and label")
     texts = pd.read_csv(parser.parse_args().texts)
     with tempfile.TemporaryDirectory() as scratch:

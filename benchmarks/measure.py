@@ -11,19 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from topwork.service.results import Results
-
-HIDDEN_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-IN_FP32 = """
-import contextlib, runpy, sys, torch
-del sys.argv[0]
-script = runpy.run_path(sys.argv[0])
-if "TUNED" in script:
-    script["TUNED"]["bf16"] = False
-else:
-    torch.autocast = lambda *args, **kwargs: contextlib.nullcontext()
-script["main"]()
-"""
+from topwork.finetune.backbones.hardware import Hardware
+from topwork.service import run_folder
 
 
 @dataclass(frozen=True)
@@ -40,44 +29,43 @@ class Measurement:
     """Over the epochs and their validation alone."""
 
 
+def peer_precision(device: str) -> str:
+    """Emulated bf16 would cripple a peer, so without the instructions it runs in fp32."""
+    return "bf16" if Hardware.choose(device).precision == "bf16" else "fp32"
+
+
+def run_peer(name: str, device: str, *arguments: str | Path) -> tuple[float, float, dict]:
+    """Return its seconds, its peak GiB and its report."""
+    hardware = ["--device", device, "--precision", peer_precision(device)]
+    seconds, peak, output = run(["-m", f"benchmarks.peers.{name}", *arguments, *hardware])
+    return seconds, peak, json.loads(output.splitlines()[-1])
+
+
 @cache
-def peer(
-    script: Path, arguments: tuple[str | Path, ...], *, in_bf16: bool, hide_bf16: bool
-) -> Measurement:
-    """Emulated bf16 would cripple a peer, so without the instructions it runs tuned, in fp32."""
-    launcher = [] if in_bf16 else ["-c", IN_FP32]
-    seconds, peak, output = run([*launcher, script, *arguments], hide_bf16)
-    report = json.loads(output.splitlines()[-1])
-    speed = report["train_rows_per_s"]
-    return Measurement(report["peer"], seconds, peak, report["accuracy"], speed, speed)
+def peer(name: str, device: str, *arguments: str | Path) -> Measurement:
+    """Contests that ask the same of a peer share its run."""
+    seconds, peak, report = run_peer(name, device, *arguments)
+    speed = report["training_speed"]
+    return Measurement(name, seconds, peak, report["accuracy"], speed, speed)
 
 
-def topwork(arguments: Sequence[str | Path], out: Path, *, hide_bf16: bool = False) -> Measurement:
-    seconds, peak, _ = run(["-m", "topwork", *arguments, "--out", out], hide_bf16)
-    results = results_in(out)
+def topwork(arguments: Sequence[str | Path], out: Path) -> Measurement:
+    seconds, peak, _ = run(["-m", "topwork", *arguments, "--out", out])
+    results = run_folder.read_results(out)
     if failed := [each.error for each in results.failed.values() if not each.skipped]:
         raise SystemExit(f"Methods failed: {failed}")
     best, speeds = results.scored[results.best], []
     if best.history and len(results.methods) == 1:
-        epochs = best.history["epochs"]
-        rows = results.rows.train * epochs[-1]["number"]
-        speeds = [rows / best.fit_seconds, rows / sum(epoch["seconds"] for epoch in epochs)]
+        rows = results.rows.train * best.curve[-1].number
+        speeds = [rows / best.fit_seconds, rows / sum(epoch.seconds for epoch in best.curve)]
     return Measurement(results.best, seconds, peak, best.test[results.metric].value, *speeds)
 
 
-def results_in(run: Path) -> Results:
-    return Results.model_validate_json((run / "results.json").read_bytes())
-
-
-def run(arguments: Sequence[str | Path], hide_bf16: bool = False) -> tuple[float, float, str]:
+def run(arguments: Sequence[str | Path]) -> tuple[float, float, str]:
     """Run Python with these arguments. Return its seconds, its peak GiB and its output."""
-    command, environment = (
-        [sys.executable, *arguments],
-        os.environ | (HIDDEN_BF16 if hide_bf16 else {}),
-    )
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
+        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         process.returncode = os.waitstatus_to_exitcode(status)

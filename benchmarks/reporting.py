@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from unittest.mock import patch
 
-import topwork
+from topwork.service import cli
 
 STEPS = [
     "topwork.finetune.data.profile.DataProfile.of",
@@ -30,7 +30,7 @@ def main() -> None:
 
     for name in STEPS:
         patch(name, timed(name, resolve_name(name))).start()
-    if status := topwork(["compare", *sys.argv[1:]]):
+    if status := cli.main(["compare", *sys.argv[1:]]):
         raise SystemExit(status)
     whole, added = time.perf_counter() - started, sum(seconds.values())
     print(*(f"{each:6.1f} s  {name}" for name, each in seconds.items()), sep="\n")

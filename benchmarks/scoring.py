@@ -1,8 +1,6 @@
 """Prediction against the peers, in turn: rows a second, one row's delay, and the whole process."""
 
 import argparse
-import json
-import runpy
 import statistics
 import tempfile
 import timeit
@@ -15,22 +13,17 @@ import pyarrow.csv
 
 import topwork
 from benchmarks import converted, measure
+from benchmarks.contests import IMAGES
+from benchmarks.peers import encoders
 from topwork.finetune.data.readers import sources
 
 METHODS = "linear,mlp,full,distil"
-# The method, its precision, the peer's engine, and the goal as a multiple of the peer.
-TEXT = [
-    ("full", "auto", "bf16", 1.7),
-    ("full", "int8", "onnx-int8", 1.2),
-    ("distil", "int8", "onnx-int8", 2.5),
-]
-BASELINE_GOAL, ONE_ROW_GOAL, IMAGE_GOAL = 20_000, 3, 2
+TEXT_MODELS = [("full", "auto"), ("full", "int8"), ("distil", "int8")]
 ROUNDS = 5
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scoring", description=__doc__)
-    parser.add_argument("peers", type=Path, help="the folder of the peer scripts")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with banking77 and trashnet")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--run", type=Path, help=f"a run of {METHODS} on banking77, to reuse")
@@ -50,30 +43,29 @@ def main() -> None:
 
 def _texts(arguments: argparse.Namespace) -> None:
     texts = sources.read(arguments.texts).table["text"].to_pylist()
-    script = runpy.run_path(arguments.peers / "embed_text.py")
-    peers = {"bf16": script["sentence_transformer"]("bfloat16", arguments.device, 64)}
-    if arguments.device == "cpu":
-        peers["onnx-int8"] = script["onnx_int8"](64)
-    for method, precision, engine, goal in TEXT[: 1 if arguments.device == "cuda" else None]:
+    device = arguments.device
+    peers = {"auto": encoders.sentence_transformers(measure.peer_precision(device), device)}
+    if device == "cpu":
+        peers["int8"] = encoders.onnx_runtime()
+    for method, precision in TEXT_MODELS if device == "cpu" else TEXT_MODELS[:1]:
         folder = arguments.run / "models" / method
-        model = topwork.load(folder, device=arguments.device, precision=precision)
+        model = topwork.load(folder, device=device, precision=precision)
         accuracy = topwork.evaluate(model, arguments.texts, quiet=True).scores["accuracy"].value
         ours, theirs = _in_turn(
-            partial(topwork.predict, model, texts, quiet=True), partial(peers[engine], texts)
+            partial(topwork.predict, model, texts, quiet=True), partial(peers[precision], texts)
         )
         delay, their_delay = _in_turn(
-            *(partial(_one_by_one, each, texts[:100]) for each in (model.predict, peers["bf16"]))
+            *(partial(_one_by_one, each, texts[:100]) for each in (model.predict, peers["auto"]))
         )
         whole, _ = _whole_process(arguments, folder, arguments.texts, "--precision", precision)
         print(
             f"{method}, {model.hardware.precision}: {len(texts) / ours:,.0f} rows/s against "
-            f"{len(texts) / theirs:,.0f} by {engine}, {theirs / ours:.2f} times (the goal is "
-            f"{goal}); {accuracy:.2%}; one row in {10 * delay:.2f} ms against "
-            f"{10 * their_delay:.2f}, {their_delay / delay:.2f} times (the goal is "
-            f"{ONE_ROW_GOAL}); the whole process in {whole:.1f} s",
+            f"{len(texts) / theirs:,.0f}, {theirs / ours:.2f} times; {accuracy:.2%}; one row in "
+            f"{10 * delay:.2f} ms against {10 * their_delay:.2f} by sentence-transformers; "
+            f"the whole process in {whole:.1f} s",
             flush=True,
         )
-    exact = topwork.load(arguments.run / "models/full", device=arguments.device, precision="fp32")
+    exact = topwork.load(arguments.run / "models/full", device=device, precision="fp32")
     accuracy = topwork.evaluate(exact, arguments.texts, quiet=True).scores["accuracy"].value
     print(f"full, fp32: {accuracy:.2%}")
 
@@ -83,8 +75,7 @@ def _baselines(arguments: argparse.Namespace) -> None:
     for method in "linear", "mlp":
         out = arguments.scratch / f"{method}.csv"
         done = topwork.predict(arguments.run / "models" / method, data, out=out, quiet=True)
-        speed = done.rows / done.seconds
-        print(f"{method}, from CSV to CSV: {speed:,.0f} rows/s (the goal is {BASELINE_GOAL:,})")
+        print(f"{method}, from CSV to CSV: {done.rows / done.seconds:,.0f} rows/s")
 
 
 def _images(arguments: argparse.Namespace) -> None:
@@ -93,7 +84,6 @@ def _images(arguments: argparse.Namespace) -> None:
     for path in sorted((data / "train").glob("*/*")):
         if int("".join(filter(str.isdigit, path.stem))) > 12:
             path.unlink()
-    script = [arguments.peers / "timm_images.py", data, "--epochs=1", "--device", arguments.device]
     run = arguments.scratch / "images"
     options = ["--method", "probe", "--backbone", "resnet18.a1_in1k", "--image-size", "224"]
     measure.topwork(["fit", data / "train", *options], run)
@@ -103,7 +93,7 @@ def _images(arguments: argparse.Namespace) -> None:
         (
             len(paths)
             / timeit.timeit(partial(topwork.predict, model, paths, quiet=True), number=1),
-            json.loads(measure.run(script)[2].splitlines()[-1])["predict_rows_per_s"],
+            measure.run_peer(IMAGES, arguments.device, data, "--epochs=1")[2]["scoring_speed"],
         )
         for _ in range(3)
     ]
@@ -111,7 +101,7 @@ def _images(arguments: argparse.Namespace) -> None:
     whole, _ = _whole_process(arguments, run, data / "test")
     print(
         f"ResNet-18, {model.hardware.precision}: {ours:,.0f} images/s against {theirs:,.0f}, "
-        f"{ours / theirs:.2f} times (the goal is {IMAGE_GOAL}); the whole process in {whole:.1f} s"
+        f"{ours / theirs:.2f} times; the whole process in {whole:.1f} s"
     )
 
 

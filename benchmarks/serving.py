@@ -11,14 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
 
-from topwork.finetune.backbones.hardware import Hardware
+from benchmarks import measure
 from topwork.finetune.data.readers import sources
 
 CLIENTS, ROUNDS = 32, 3
@@ -27,7 +27,7 @@ PEER_ROUTES = ("/in-threads", "/one-at-a-time")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a model on MiniLM")
     parser.add_argument("table", type=Path, help="with a text and a label column")
     contests = {"speed": _speed, "memory": _memory, "beside": _beside_a_job}
@@ -52,17 +52,15 @@ def serving(*options: str) -> Iterator[httpx.Client]:
 
 
 def _speed(client: httpx.Client, texts: list[str], table: Path) -> None:
-    dtype = "bfloat16" if Hardware.choose("cpu").is_half else "float32"
-    with _running(lambda port: ["benchmarks.plain_server", port, dtype]) as peer:
+    precision = measure.peer_precision("cpu")
+    with _running(lambda port: ["benchmarks.peers.server", port, precision]) as peer:
         contestants = [(client.base_url.port, ROUTE, 2_000), *((peer, r, 320) for r in PEER_ROUTES)]
         rounds = [[_load(*each, texts) for each in contestants] for _ in range(1 + ROUNDS)]
     (ours, delay), *peers = np.median(rounds[1:], axis=0)
     for route, (speed, their_delay) in zip(PEER_ROUTES, peers, strict=True):
         print(f"plain, {route[1:]}: {speed:,.0f} requests/s, 99% within {their_delay:.0f} ms")
-    print(
-        f"Topwork: {ours:,.0f} requests/s, {ours / max(speed for speed, _ in peers):.2f} times the "
-        f"better (the goal is 3); 99% within {delay:.0f} ms (the goal is 100)"
-    )
+    ratio = ours / max(speed for speed, _ in peers)
+    print(f"Topwork: {ours:,.0f} requests/s ({ratio:.2f} times), 99% within {delay:.0f} ms")
 
 
 def _memory(client: httpx.Client, texts: list[str], table: Path) -> None:
@@ -80,7 +78,7 @@ def _beside_a_job(client: httpx.Client, texts: list[str], table: Path) -> None:
         time.sleep(0.5)
     for name, route in ("health", "/healthz"), ("job status", path):
         delays = [time.sleep(0.02) or client.get(route).elapsed.total_seconds() for _ in range(300)]
-        print(f"{name} while a job trains: {1000 * max(delays):.0f} ms at worst (the goal is 200)")
+        print(f"{name} while a job trains: {1000 * max(delays):.0f} ms at worst")
     client.post(f"{path}/cancel")
 
 
@@ -111,7 +109,7 @@ def _load(port: int, route: str, count: int, texts: list[str]) -> tuple[float, f
 
 
 @contextmanager
-def _running(command_for) -> Iterator[int]:
+def _running(command_for: Callable[[str], list[str]]) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command, environment = [sys.executable, "-m", *command_for(str(port))], {"TOPWORK_TOKEN": TOKEN}

@@ -13,7 +13,7 @@ SHARE_CHANGED = 0.05
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.suspects", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, help="a CSV file with the columns text and label")
     parser.add_argument("test", type=Path)
     arguments = parser.parse_args()

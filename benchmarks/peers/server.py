@@ -1,24 +1,24 @@
-"""The peer of benchmarks.serving: a plain FastAPI route around sentence-transformers."""
+"""A plain FastAPI route around sentence-transformers."""
 
 import sys
 
 import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
-from sentence_transformers import SentenceTransformer
+
+from benchmarks.peers import encoders
 
 
 class Rows(BaseModel):
     rows: list[dict[str, str]]
 
 
-def main(port: str, dtype: str) -> None:
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    app, model = FastAPI(), SentenceTransformer(name, device="cpu", model_kwargs={"dtype": dtype})
+def main(port: str, precision: str) -> None:
+    app, encode = FastAPI(), encoders.sentence_transformers(precision, "cpu")
 
     @app.post("/in-threads")
     def predict(body: Rows) -> dict[str, list[int]]:
-        vectors = model.encode([row["text"] for row in body.rows], show_progress_bar=False)
+        vectors = encode([row["text"] for row in body.rows])
         return {"predictions": vectors.argmax(1).tolist()}
 
     @app.post("/one-at-a-time")

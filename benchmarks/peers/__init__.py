@@ -1,0 +1,1 @@
+"""What an expert would write without Topwork. None of these imports it."""
