@@ -138,8 +138,8 @@ def _words(texts: list[str]) -> sparse.csc_array:
 def _is_luck(explained: Explainer, centred: np.ndarray, share: float) -> bool:
     """A permutation test. Many rows need none."""
     rng, count = np.random.default_rng(0), PERMUTATIONS * (len(centred) < MIN_ROWS_WITHOUT_A_TEST)
-    rivals = sum(explained(rng.permutation(centred)) >= share - 1e-9 for _ in range(count))
-    return rivals > SIGNIFICANCE * PERMUTATIONS
+    as_good = sum(explained(rng.permutation(centred)) >= share - 1e-9 for _ in range(count))
+    return as_good > SIGNIFICANCE * PERMUTATIONS
 
 
 def _r2(centred: np.ndarray, guesses: np.ndarray) -> float:

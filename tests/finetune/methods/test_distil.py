@@ -65,7 +65,8 @@ def test_the_methods_on_request_learn_other_targets(train, target):
     cells = [len(each) * 1.5 if target == "quantity" else [each, "any"] for each in labels]
     data = pa.table({"text": TEXTS["text"], "label": cells})
     task = {"quantity": "regression", "sets": "multilabel"}[target]
-    run = train(data, methods="constant,lora,distil,scratch", task=task, epochs=8, student_blocks=2)
+    options = {"task": task, "epochs": 8, "batch_size": 16, "student_blocks": 2}
+    run = train(data, methods="constant,lora,distil,scratch", **options)
     floor, *scores = (each.test[run.results.metric].value for each in run.results.scored.values())
     assert len(scores) == 3
     assert min(scores) > floor + 0.1

@@ -9,7 +9,7 @@ from tests import samples
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.encoding import packing
 
-DATA = samples.noisy(samples.texts(), 0.3)
+DATA = samples.noisy(samples.texts(12), 0.3)
 OPTIONS = {"epochs": 2, "batch_size": 16, "learning_rate": 1e-3, "l2": 0.01}
 ERRORS = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
