@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from topwork.finetune import team
 from topwork.finetune.core.budget import UNLIMITED
 from topwork.finetune.core.errors import InputError, first_line, quoted
 from topwork.finetune.core.events import collecting_notices
@@ -16,10 +15,10 @@ from topwork.finetune.data.examples import StrPath
 from topwork.finetune.models.model import Model
 from topwork.service import loading, process, registry, run_folder
 from topwork.service.evaluation.evaluate import evaluate_model
-from topwork.service.experiment import journal, scheduler
-from topwork.service.experiment.experiment import Experiment, Sources, define
+from topwork.service.experiment import scheduler
+from topwork.service.experiment.experiment import Sources, define
 from topwork.service.experiment.run import run
-from topwork.service.report import terminal, writing
+from topwork.service.report import terminal
 from topwork.service.report.progress import showing_progress
 from topwork.service.results import REFIT, Evaluation, Plan, Results
 
@@ -78,7 +77,7 @@ def compare(
         experiment = define(sources, recipe, budget, path, _path(against))
         if not quiet:
             terminal.show_plan(experiment.plan(notices))
-        _run_and_write(experiment, notices, overwrite=overwrite)
+        run(experiment, notices, overwrite=overwrite)
     results = run_folder.read_results(path)
     if not quiet:
         terminal.show_results(results, path)
@@ -145,16 +144,6 @@ def evaluate(
 
 def _path(given: StrPath | None) -> Path | None:
     return Path(given).expanduser() if given else None
-
-
-def _run_and_write(experiment: Experiment, notices: list[str], *, overwrite: bool) -> None:
-    """In a draft, which becomes the run folder when it is whole. A stopped run goes on in it."""
-    with run_folder.drafting(experiment.folder, overwrite=overwrite) as draft:
-        identity = journal.identity_of(experiment.dataset, experiment.recipe, experiment.hardware)
-        saved = journal.begin(draft, identity, overwrite=overwrite)
-        if not (draft / run_folder.RESULTS).exists():
-            with team.of(experiment.recipe.devices, experiment.hardware):
-                writing.finish(draft, run(experiment, draft, saved, notices))
 
 
 def _recipe(config: StrPath | None, options: Mapping[str, object]) -> Recipe:

@@ -99,6 +99,8 @@ Repeatable = Annotated[tuple[str, ...], BeforeValidator(_as_sequence)]
 Statement = Annotated[str, AfterValidator(_as_kind)]
 CommaSeparated = BeforeValidator(_split_at_commas)
 
+Encoding = Annotated[str, AfterValidator(_as_encoding)]
+
 
 class Recipe(BaseModel):
     """The options of a run. One that is left as None is worked out from the data."""
@@ -121,8 +123,8 @@ class Recipe(BaseModel):
     """COLUMN=KIND reads a column as text, image, number, category or date; repeatable."""
     weight: str | None = None
     """A column that says how much each row counts, in training and in the scores."""
-    encoding: Annotated[str, AfterValidator(_as_encoding)] | None = None
-    """That of the text files, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252, detected."""
+    encoding: Encoding | None = None
+    """The text encoding of the files, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252."""
     decimal: Decimal | None = None
     """The decimal mark, wherever 1,234 or 1.234 could be read either way. Default: by column."""
     date_order: DateOrder | None = None

@@ -2,7 +2,6 @@
 
 from cyclopts import App
 
-from topwork.finetune.backbones import catalogue
 from topwork.finetune.core.errors import InputError, listed, printable
 
 app = App(
@@ -17,6 +16,8 @@ def show() -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
+
+    from topwork.finetune.backbones import catalogue
 
     table = Table("Backbone", "Size", "Licence", "Use", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[0].overflow, table.columns[1].justify = "fold", "right"
@@ -40,6 +41,7 @@ def download(*names: str, tokenizer: tuple[str, ...] = ()) -> None:
     """
     from huggingface_hub.constants import HF_ASSETS_CACHE, HF_HUB_CACHE
 
+    from topwork.finetune.backbones import catalogue
     from topwork.service import downloads
 
     missing = []

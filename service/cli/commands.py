@@ -80,7 +80,7 @@ class Batch:
     keep: tuple[str, ...] = ()
     """An input column to copy to the output; repeatable. Default: all."""
     encoding: str | None = None
-    """That of the text files, such as cp1251. Default: detected."""
+    """The text encoding of the files, such as cp1251. Default: detected."""
     overwrite: bool = False
     """Replace the output file if it exists."""
     device: Device = "auto"
@@ -181,7 +181,7 @@ def evaluate(
         slice: Score each value of this column; repeatable.
         against: An older model or run. Says whether this one should replace it.
         include_trained: Also score the rows that the model learnt from, which flatters it.
-        encoding: That of a text file, such as cp1251. Default: detected.
+        encoding: The text encoding of the file, such as cp1251. Default: detected.
         json: Print JSON.
         device: Where to compute. auto takes a GPU when there is one.
         precision: auto takes bf16 or fp16 where the hardware is faster with it.

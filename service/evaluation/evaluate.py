@@ -68,7 +68,7 @@ def evaluate_model(
         metric=task.metric if task.classes else slices.meaningful_metric([predicted]),
         scores=_meaningful(score_intervals(predicted), predicted),
         slices=slices.scores(by_value, predicted),
-        against=reference.weigh(predicted, outputs) if reference else None,
+        against=reference.compare(predicted, outputs) if reference else None,
         precision=model.hardware.precision,
         findings=findings,
         notices=notices,

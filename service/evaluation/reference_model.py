@@ -72,7 +72,7 @@ class ReferenceModel:
         answers = old.task.predictions(old.tabulate(outputs, probabilities=False))
         return cls(str(path), examples.source_rows, examples, predicted, answers, trained_on)
 
-    def weigh(self, new: Predictions, outputs: Tensor) -> Against:
+    def compare(self, new: Predictions, outputs: Tensor) -> Against:
         """From the new model's decisions and outputs on all the given rows."""
         ours, theirs = on_equal_terms(new.take(self.rows), self.predicted)
         if self.trained_on:

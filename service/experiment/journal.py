@@ -48,6 +48,11 @@ class Journal:
     def keeps_models(self) -> bool:
         return not self.prefix
 
+    @property
+    def is_finished(self) -> bool:
+        """If so, the run was stopped only while its files were being moved in."""
+        return (self.out / RESULTS).exists()
+
     def checkpointer(self, name: str) -> Checkpointer:
         """A student finds its teacher among the teacher's own checkpoints."""
         teacher = METHODS[name].teacher if name in METHODS else None

@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
     reference: ReferenceModel | None
 
 
-def prepare(experiment: Experiment, saved: Setup | None) -> Prepared:
+def set_up(experiment: Experiment, saved: Setup | None) -> Prepared:
     dataset, recipe, hardware = experiment.dataset, experiment.recipe, experiment.hardware
     keep_fewer_kernels()
     try:

@@ -1,31 +1,50 @@
-"""One run, from its split rows to its results."""
+"""One run, from its split rows to its folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
+from topwork.finetune import team
 from topwork.finetune.core.errors import NothingTrained
 from topwork.finetune.training.context import FitContext
+from topwork.service import run_folder
 from topwork.service.evaluation.comparison import Comparison
-from topwork.service.experiment import planning, scheduler, scoring
+from topwork.service.experiment import planning, scheduler, tracking
 from topwork.service.experiment.experiment import Experiment
-from topwork.service.experiment.journal import Journal
+from topwork.service.experiment.journal import Journal, begin, identity_of
 from topwork.service.experiment.planning import Prepared
 from topwork.service.experiment.refit import refit
-from topwork.service.experiment.tracking import tracked
+from topwork.service.experiment.scoring import results_of
 from topwork.service.experiment.training import train_methods
 from topwork.service.registry import METHODS
-from topwork.service.results import Failed, Results, Setup
+from topwork.service.report import writing
+from topwork.service.results import Failed, Setup
 
 
-def run(experiment: Experiment, draft: Path, saved: Setup | None, notices: list[str]) -> Results:
-    """Plan, train, select, refit and score. `saved` is the plan of a run that was stopped."""
-    journal = Journal(draft)
-    prepared = planning.prepare(experiment, saved)
-    journal.keep_setup(prepared.setup)
-    with tracked(experiment.recipe, experiment.folder, is_resumed=bool(saved)):
-        comparison = _train(prepared, journal)
-        refitted = refit(comparison, comparison.best, journal) if experiment.recipe.refit else None
-        return scoring.results_of(experiment, prepared, comparison, refitted, draft, notices)
+def run(experiment: Experiment, notices: list[str], *, overwrite: bool) -> None:
+    """Plan, train, select, score and write."""
+    with _unfinished(experiment, overwrite) as (journal, saved):
+        if journal.is_finished:
+            return
+        with team.of(experiment.recipe.devices, experiment.hardware):
+            prepared = planning.set_up(experiment, saved)
+            journal.keep_setup(prepared.setup)
+            with tracking.logging_to(experiment.recipe, experiment.folder, is_resumed=bool(saved)):
+                comparison = _train(prepared, journal)
+                best = comparison.best  # By validation score.
+                refitted = refit(comparison, best, journal) if experiment.recipe.refit else None
+                results = results_of(
+                    experiment, prepared, comparison, refitted, journal.out, notices
+                )
+                writing.finish(journal.out, results)
+
+
+@contextmanager
+def _unfinished(experiment: Experiment, overwrite: bool) -> Iterator[tuple[Journal, Setup | None]]:
+    """A draft, which becomes the run folder once it is whole, and the plan of a stopped try."""
+    with run_folder.drafting(experiment.folder, overwrite=overwrite) as draft:
+        identity = identity_of(experiment.dataset, experiment.recipe, experiment.hardware)
+        yield Journal(draft), begin(draft, identity, overwrite=overwrite)
 
 
 def _train(prepared: Prepared, journal: Journal) -> Comparison:

@@ -47,7 +47,7 @@ def results_of(
     outputs = best.test_outputs if not final or final.outputs is None else final.outputs
     tested = Predictions.of(best.task, dataset.test, outputs)
     save_for_pairing(dataset.test, dataset.test_as_given, outputs, out)
-    against = prepared.reference.weigh(tested, outputs) if prepared.reference else None
+    against = prepared.reference.compare(tested, outputs) if prepared.reference else None
 
     leak, repeats = reruns.without_leaks(comparison, out), reruns.repeats(comparison, out)
     curve = reruns.learning_curve(comparison, out)

@@ -18,7 +18,7 @@ def check(recipe: Recipe) -> None:
 
 
 @contextmanager
-def tracked(recipe: Recipe, run: Path, *, is_resumed: bool) -> Iterator[None]:
+def logging_to(recipe: Recipe, run: Path, *, is_resumed: bool) -> Iterator[None]:
     if not recipe.track:
         yield
         return

@@ -160,7 +160,7 @@ def _attempt(
             validated, tried, final = _train(method, dataset, own, is_last=not later)
         started = time.perf_counter()
         scoring = replace(own, budget=scheduler.to_score(method, later))
-        trained = _score(name, validated, tried, final, dataset, scoring, journal.out)
+        trained = _calibrate_and_test(name, validated, tried, final, dataset, scoring, journal.out)
         scheduler.learn(method, time.perf_counter() - started)
         trained.scored.fit_seconds = round(clock.seconds + checkpointer.earlier_seconds, 3)
         return trained
@@ -195,7 +195,7 @@ def _train(
     return validated, tried, validated.fitted
 
 
-def _score(
+def _calibrate_and_test(
     name: str,
     validated: Validated,
     tried: list[Tried],

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import mean, stdev
 
 from topwork.finetune.core import metrics
+from topwork.service.registry import METHODS
 from topwork.service.report.document import Axis, Block, Chart, Point, Series, Table
 from topwork.service.results import Results, Scored
 from topwork.service.wording import amount, as_flags, cross_validated, duration, figure, size, span
@@ -24,7 +25,7 @@ def score_axis(metric: str, part: str = "Test") -> Axis:
 def scoreboard(results: Results) -> Iterator[Block]:
     metric, scored = results.metric, results.scored
     # The floor is so far off that it would squeeze the others into a corner.
-    drawn = {n: m for n, m in scored.items() if n != "constant" or len(scored) < 3}
+    drawn = {n: m for n, m in scored.items() if not METHODS[n].ignores_inputs or len(scored) < 3}
     scores = {name: method.test[metric] for name, method in scored.items()}
     yield Table(
         "",
@@ -118,8 +119,8 @@ def all_scores(results: Results) -> Iterator[Block]:
 def training(results: Results) -> Iterator[Block]:
     curves = {name: method.curve for name, method in results.scored.items() if method.curve}
     if curves:
-        # mlp runs for many more epochs than the rest, which would leave them no room.
-        shown = {name: curve for name, curve in curves.items() if name != "mlp"} or curves
+        # A baseline runs for many more epochs than the rest, which would leave them no room.
+        shown = {n: c for n, c in curves.items() if METHODS[n].family != "baseline"} or curves
         lines = [Series(n, [(e.number, e.validation_score) for e in c]) for n, c in shown.items()]
         note = "Epoch 0 is a head solved on the frozen network."
         note *= any(curve[0].number == 0 for curve in shown.values())
@@ -183,7 +184,7 @@ def learning_curve(results: Results) -> Iterator[Block]:
     lines = [
         Series(name, [(n, s) for n, s in zip(curve.rows, scores, strict=True) if s is not None])
         for name, scores in curve.scores.items()
-        if name != "constant" or len(curve.scores) == 1
+        if not METHODS[name].ignores_inputs or len(curve.scores) == 1
     ]
     yield Chart(
         "Score by rows", lines, Axis("Training rows", is_log=True), score_axis(results.metric)

@@ -110,7 +110,8 @@ def _predict(folder: JobFolder, attempt: Path, device: Any, part: str) -> list[s
     )
     with showing_progress(quiet=part == "help"), events.collecting_notices() as notices:
         started = time.perf_counter()
-        job = Job(work, sources.stream(order.files["data"], model.roles.inputs), options.keep)
+        rows = sources.stream(order.files["data"], model.roles.inputs, options.encoding)
+        job = Job(work, rows, options.keep)
         if part != "alone":
             taken = job.take_shards(folder.shards, claims=attempt / "claims")
             print(f"This worker, process {os.getpid()}, took {counted(taken, 'shard')}.")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from topwork.finetune.core.recipe import Repeatable, ScoringPrecision
+from topwork.finetune.core.recipe import Encoding, Repeatable, ScoringPrecision
 
 Kind = Literal["compare", "fit", "predict"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -35,6 +35,8 @@ class PredictOptions(BaseModel):
     """Under this confidence, leave the prediction empty and give a suggestion."""
     keep: Repeatable = ()
     """An input column to copy to the output; repeatable. Default: all."""
+    encoding: Encoding | None = None
+    """The text encoding of the file, such as cp1251. Default: detected."""
     precision: ScoringPrecision = "auto"
     """auto takes bf16 or fp16 where that is faster. int8 is checked against fp32."""
 

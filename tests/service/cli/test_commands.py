@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests import samples
-from topwork import Recipe
+from topwork import InputError, Recipe
 from topwork.service import run_folder
 from topwork.service.cli import main
 from topwork.service.evaluation import verdict
@@ -246,5 +246,5 @@ def test_help_lists_every_option_without_importing_anything_heavy():
 def test_another_scripts_option_is_answered_with_the_right_one(capsys, option, hint):
     assert main(["compare", "data.csv", option]) == 2
     assert hint in capsys.readouterr().err
-    with pytest.raises(topwork.InputError, match=hint):
+    with pytest.raises(InputError, match=hint):
         Recipe.from_options({option.lstrip("-").partition("=")[0]: 1})

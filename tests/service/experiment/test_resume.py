@@ -74,7 +74,7 @@ def stopping(should_stop):
 CASES = {
     "text": (DATA, {"methods": "mlp,top,lora,full,distil", "refit": True}),
     "search and repeats": (DATA, {"methods": "mlp", "search": "l2=0,0.1", "repeats": 2}),
-    "few rows": (samples.texts(8), {"methods": "probe,full", "test": DATA}),
+    "few rows": (samples.texts(8), {"methods": "probe,full", "test": DATA, "batch_size": 4}),
     "images": (samples.pictures(), {"methods": "full,scratch", "augment": True}),
 }
 
@@ -85,7 +85,7 @@ def test_a_run_stopped_again_and_again_repeats_no_step_and_ends_the_same(
     case, train, steps, tmp_path
 ):
     data, options = CASES[case]
-    options = options | {"epochs": 2, "batch_size": 16}
+    options = {"epochs": 2, "batch_size": 16} | options
     if case == "images":
         options["backbone"] = samples.random_timm_backbone(tmp_path / "timm", "test_resnet")
     whole = outcome(train(data, **options))
