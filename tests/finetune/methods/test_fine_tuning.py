@@ -71,12 +71,13 @@ def edge_mark(label, rng):
 
 @pytest.mark.usefixtures("keep_last_epoch")
 @pytest.mark.parametrize(
-    ("draw", "labels"), [(arrow, ["left", "right"]), (edge_mark, ["marked", "plain"])]
+    ("draw", "labels", "each"),
+    [(arrow, ["left", "right"], 80), (edge_mark, ["marked", "plain"], 50)],
 )
-def test_direction_and_the_very_edge_can_be_learnt(train, draw, labels):
+def test_direction_and_the_very_edge_can_be_learnt(train, draw, labels, each):
     rng = random.Random(0)
-    files = [samples.encoded(draw(label, rng)) for label in labels * 50]
-    data = pa.table({"image": files, "label": labels * 50})
+    files = [samples.encoded(draw(label, rng)) for label in labels * each]
+    data = pa.table({"image": files, "label": labels * each})
     results = train(data, backbone=None, image_size=56, methods="top,full", epochs=6).results
     for name in "top", "full":
         assert results.scored[name].test["accuracy"].value >= 0.95, name
