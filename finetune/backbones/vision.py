@@ -35,7 +35,7 @@ from topwork.finetune.encoding.pixels import ImagePreprocessor, Pixels
 DINOV2_SIDE = 140
 """DINOv2 loses little at this size, and costs two fifths of what it does at 224."""
 MIN_SIDE = 64
-LARGEST_ENLARGEMENT = 3
+MAX_ENLARGEMENT = 3
 MAX_LEADING_TOKENS = 16
 """More tokens than this beside the patches are a detector's queries, which come after them."""
 TRANSFORMER_RATE_TIMES_SIZE = 0.14
@@ -278,7 +278,7 @@ def load_pretrained(
     expected = kind.expectation(folder, name)
     is_dinov2 = "dinov2" in config.get("architecture", config.get("model_type", ""))
     # Enlarging small pictures helps up to a point, and past it only costs time.
-    useful = max(MIN_SIDE, LARGEST_ENLARGEMENT * typical_side)
+    useful = max(MIN_SIDE, MAX_ENLARGEMENT * typical_side)
     side = image_size or min(DINOV2_SIDE if is_dinov2 else expected.side, useful)
     # A patch that does not fit would be cut off, and with it the right and bottom edges.
     side = math.ceil(side / expected.patch) * expected.patch

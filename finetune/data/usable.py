@@ -130,7 +130,7 @@ def _rounded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not pa.types.is_floating(column.type):
         return column
     values = np.nan_to_num(column.to_numpy())
-    zeros = -np.floor(np.log10(np.abs(values).clip(1e-15, 1)))
+    zeros = -np.ceil(np.log10(np.abs(values).clip(1e-15, 1)))
     scale = 10 ** (DECIMALS_HASHED + zeros)
     fractions = np.where(is_fraction := values % 1 != 0, values, 0)
     rounded = np.where(is_fraction, (fractions * scale).round() / scale, values)

@@ -49,7 +49,7 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         features = self.encoder(batch) if self.encoder else batch
-        device = (features if isinstance(features, Tensor) else features.values).device
+        device = (features if isinstance(features, Tensor) else features[0]).device
         # Heads are cheap, and distances and kernels need the precision.
         with torch.autocast(device.type, enabled=False):
             outputs: Tensor = self.head(features)

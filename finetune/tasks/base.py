@@ -111,7 +111,7 @@ class Task(ABC):
     @abstractmethod
     def encode(self, labels: np.ndarray) -> Tensor: ...
 
-    def truth(self, examples: LabelledExamples) -> Targets:
+    def targets_of(self, examples: LabelledExamples) -> Targets:
         weights = torch.tensor(examples.weights, dtype=torch.float32)
         return Targets(self.encode(examples.labels), weights)
 

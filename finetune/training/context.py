@@ -19,9 +19,10 @@ from topwork.finetune.training.fit_data import FitData
 
 @dataclass(frozen=True)
 class FitContext:
-    """It holds no test rows, so these cannot sway any choice."""
+    """While anything is being chosen, it holds no test rows."""
 
     shared: Features
+    """The run's cached work. A method reads it through `features`."""
     targets: Targets
     split: Split
     task: Task

@@ -44,7 +44,7 @@ class Predictions(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, examples: LabelledExamples, outputs: Tensor) -> Self:
-        return cls(task, task.truth(examples), task.decide(outputs), examples.clusters)
+        return cls(task, task.targets_of(examples), task.decide(outputs), examples.clusters)
 
     @property
     def targets(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from topwork.finetune.backbones.vision import DINOV2_SIDE, LARGEST_ENLARGEMENT
+from topwork.finetune.backbones.vision import DINOV2_SIDE, MAX_ENLARGEMENT
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.core.events import notice
 from topwork.finetune.core.trials import HyperParams
@@ -84,7 +84,7 @@ class Sizer:
     def _larger(self, pace: Pace) -> Iterator[Step]:
         if pace.image_side == DINOV2_SIDE and not self._recipe.image_size:
             images = self._data.examples.table.select(self._data.roles.modalities["image"])
-            if LARGEST_ENLARGEMENT * typical_side(images.take(self._data.split.train)) > LARGE_SIDE:
+            if MAX_ENLARGEMENT * typical_side(images.take(self._data.split.train)) > LARGE_SIDE:
                 yield Step({"image_size": LARGE_SIDE}, (LARGE_SIDE / DINOV2_SIDE) ** 2)
         for option, (small, large) in self._models.items():
             if getattr(self._recipe, option) == small.name:

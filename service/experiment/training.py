@@ -59,7 +59,7 @@ def context_for(
     task, roles = dataset.task, dataset.roles
     shared = Features(dataset.seen, roles, recipe, hardware, dataset.unlabelled, sharing)
     return FitContext(
-        shared, task.truth(dataset.seen), dataset.seen_split, task, recipe, hardware, budget
+        shared, task.targets_of(dataset.seen), dataset.seen_split, task, recipe, hardware, budget
     )
 
 

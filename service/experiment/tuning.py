@@ -105,7 +105,11 @@ def retrain(
         shared = Features(rows, dataset.roles, recipe, device, dataset.unlabelled)
     split = context.split._replace(train=np.flatnonzero(context.task.knows(rows.labels)))
     again = replace(
-        context, shared=shared, targets=context.task.truth(rows), recipe=recipe, hardware=device
+        context,
+        shared=shared,
+        targets=context.task.targets_of(rows),
+        recipe=recipe,
+        hardware=device,
     )
     return _fit(method, replace(again, split=split, fixed_params=params))
 
@@ -177,7 +181,7 @@ class _Sweep:
     def _wins_clearly(self, ours: Validated, theirs: Validated) -> bool:
         rows, task = self._dataset.seen.take(ours.rows), self._context.task
         sides = (
-            Predictions.of(task.with_rule(each.outputs, task.truth(rows)), rows, each.outputs)
+            Predictions.of(task.with_rule(each.outputs, task.targets_of(rows)), rows, each.outputs)
             for each in (ours, theirs)
         )
         return paired_interval(next(sides), next(sides)).low > 0

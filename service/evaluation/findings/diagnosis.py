@@ -40,7 +40,7 @@ class Diagnosis:
         rows = np.random.default_rng(0).permutation(self.comparison.context.split.train)[:count]
         sample, task = self.dataset.seen.take(rows), self.best.task
         outputs = self.best.outputs(sample, self.comparison.context.budget)
-        return task.scores(outputs.values, task.truth(sample))[task.metric]
+        return task.scores(outputs.values, task.targets_of(sample))[task.metric]
 
     @cached_property
     def constant(self) -> tuple[Task, Tensor, float]:
@@ -61,7 +61,7 @@ class Diagnosis:
     def _perfect_score(self) -> float:
         """Not always 1 or 0: no log loss is under the targets' own entropy."""
         task, rows = self.dataset.task, self.comparison.context.split.train[:5_000]
-        truth = task.truth(self.dataset.seen.take(rows))
+        truth = task.targets_of(self.dataset.seen.take(rows))
         return task.scores(task.outputs_for(task.as_vectors(truth.values)), truth)[task.metric]
 
     def shown(self, score: float) -> str:

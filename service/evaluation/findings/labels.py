@@ -102,7 +102,7 @@ def outliers(run: Diagnosis, doubts: OutOfFold | None) -> Iterator[Finding]:
     parts = {"test": (comparison.dataset.test, comparison.trained[run.best.method].test_outputs)}
     parts |= {"training": (doubts.examples, doubts.outputs)} if doubts else {}
     for part, (examples, outputs) in parts.items():
-        losses = task.loss(outputs, task.truth(examples).values).numpy()
+        losses = task.loss(outputs, task.targets_of(examples).values).numpy()
         worst = np.argsort(-losses)[: int(np.ceil(OUTLYING_SHARE * len(losses)))]
         share = losses[worst].sum() / (losses.sum() + 1e-12)
         if len(losses) >= MIN_ROWS and share > DRIVING_SHARE:
