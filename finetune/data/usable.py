@@ -126,11 +126,11 @@ def _row_hashes(contents: pa.Array, sides: list[pa.ChunkedArray]) -> np.ndarray:
 
 
 def _rounded(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A number under 1 keeps as many significant digits, and a whole one keeps all."""
+    """A tiny number keeps four significant digits, and a whole one keeps all."""
     if not pa.types.is_floating(column.type):
         return column
     values = np.nan_to_num(column.to_numpy())
-    zeros = -np.ceil(np.log10(np.abs(values).clip(1e-15, 1)))
+    zeros = -np.ceil(np.log10(np.abs(values).clip(1e-15, 0.01))) - 2
     scale = 10 ** (DECIMALS_HASHED + zeros)
     fractions = np.where(is_fraction := values % 1 != 0, values, 0)
     rounded = np.where(is_fraction, (fractions * scale).round() / scale, values)

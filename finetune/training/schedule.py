@@ -1,4 +1,4 @@
-"""How long and how fast to train."""
+"""The learning-rate schedule, and early stopping."""
 
 import math
 from collections.abc import Mapping
