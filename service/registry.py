@@ -76,6 +76,8 @@ METHODS = {
                   holds="the features and label of every training row"),
     "mlp": Method("baselines.mlp", "baseline", (*OPTIMISING, "mlp_widths"), few_rows_rank=8),
     "trees": Method("baselines.trees", "baseline", few_rows_rank=7, needs="table"),
+    "rnn": Method("baselines.rnn", "baseline", (*OPTIMISING, "max_tokens", "windows"),
+                  few_rows_rank=10, is_on_request=True, needs="text"),
     "probe": Method("finetune.methods.probe", "frozen", (*READING, *PENALTIES), is_solved=True,
                     few_rows_rank=2),
     "svm": Method("finetune.methods.svm", "frozen", tuple(READING), is_solved=True, few_rows_rank=1,

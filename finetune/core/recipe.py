@@ -161,7 +161,7 @@ class Recipe(BaseModel):
     """The share of rows held out to score on. Default: 0.1, up to 0.2 of a small set."""
 
     methods: Annotated[tuple[str, ...], CommaSeparated] = ()
-    """The methods to run, joined by commas. Default: all but lora, distil and scratch."""
+    """The methods to run, joined by commas. Default: all but rnn, lora, distil and scratch."""
     backbone: Typed = None
     """A transformers or timm model, or several to rank, joined by commas. Default: by the data."""
     image_backbone: Typed = None
@@ -178,15 +178,15 @@ class Recipe(BaseModel):
     """Also crop and mirror training images. Leave it off if edges or direction carry meaning."""
 
     epochs: Count | None = None
-    """Train mlp and the backbones for exactly this many epochs. Default: while it helps."""
+    """Train mlp, rnn and the backbones for exactly this many epochs. Default: while it helps."""
     learning_rate: Annotated[float, Field(gt=0)] | None = None
-    """The learning rate of mlp and the backbones. Default: by method and backbone."""
+    """The learning rate of mlp, rnn and the backbones. Default: by method and backbone."""
     batch_size: Count | None = None
     """Rows in a training step. Default: by the number and length of rows."""
     weight_decay: Strength = 0.01
     """AdamW's weight decay."""
     l1: Strength = 0.0
-    """An L1 penalty on the weights of linear, mlp and every linear head."""
+    """An L1 penalty on the weights of linear, mlp, rnn and every linear head."""
     l2: Strength | None = None
     """An L2 penalty on the same weights. Default: searched for linear and probe, else none."""
     degree: Annotated[int, Field(ge=1, le=6)] = 1

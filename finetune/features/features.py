@@ -16,6 +16,7 @@ from topwork.finetune import backbones
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.backbones.tensors import dense, to_device
+from topwork.finetune.backbones.text import DEFAULT_MAX_TOKENS
 from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.core.errors import InputError, counted
 from topwork.finetune.core.events import notice
@@ -107,6 +108,14 @@ class Features:
         scaling = balanced(inputs, split.train)
         preprocessor = RowPreprocessor(preprocessors, self._columns, scaling)
         return Raw(preprocessor, ConcatenatedInputs(inputs, scaling))
+
+    def tokens(self) -> tuple[RowPreprocessor, Tokens]:
+        """The texts as the backbone's token ids, for a head that reads them in order."""
+        recipe = self.backbones.recipe
+        limit = recipe.max_tokens or DEFAULT_MAX_TOKENS
+        text = TextPreprocessor(self.backbones.tokenizer(), limit, "", True, recipe.windows)
+        tokens = self.once("tokens", lambda: text.encode(self._cells("text")))
+        return RowPreprocessor({"text": text}, self._columns, scaling={}), tokens
 
     def pretrained(self, split: Split, *, joined: bool = False) -> Pretrained:
         """The backbones, and the rows as they read them."""
