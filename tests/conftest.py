@@ -1,3 +1,4 @@
+import gc
 import itertools
 import shutil
 
@@ -12,6 +13,10 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 ON_CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # The server's model cache freezes objects, which nanobind reports as leaks.
 
 
 @pytest.fixture(scope="session")
