@@ -9,6 +9,7 @@ import pyarrow as pa
 from safetensors.numpy import load_file, save_file
 from scipy import sparse
 
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.data.examples import Rows
 from topwork.finetune.encoding.inputs import (
     Augmentation,
@@ -51,8 +52,8 @@ class TermCounts(NamedTuple):
     """With two columns, each row is two texts, one after the other."""
 
 
-def count_terms(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
-    chunks = [_count_some(tokenizer, chunk) for chunk in in_chunks(table)]
+def count_terms(tokenizer: Tokenizer, table: pa.Table, budget: Budget = UNLIMITED) -> TermCounts:
+    chunks = [_count_some(tokenizer, chunk) for chunk in in_chunks(table, budget)]
     terms = np.unique(np.concatenate([chunk.terms for chunk in chunks]))
 
     def widened(chunk: TermCounts) -> sparse.csr_array:
@@ -106,8 +107,8 @@ class BagPreprocessor(Preprocessor):
         weights = rarity * np.where(is_pair[kept], PAIR_WEIGHT, 1)
         return cls(tokenizer, counted.terms[kept], weights.astype(np.float32))
 
-    def encode(self, table: pa.Table) -> SparseInputs:
-        bags = self.weigh(count_terms(self.tokenizer, table))
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> SparseInputs:
+        bags = self.weigh(count_terms(self.tokenizer, table, budget))
         return SparseInputs(bags.matrix, np.flatnonzero(longer_than(MAX_CHARACTERS, table)))
 
     def weigh(self, counted: TermCounts) -> SparseInputs:

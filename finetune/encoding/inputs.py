@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.data.examples import Rows
 
 Batch = Any
@@ -63,7 +64,7 @@ class Preprocessor(ABC):
     kind: ClassVar[str]
 
     @abstractmethod
-    def encode(self, table: pa.Table) -> Inputs:
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Inputs:
         """Encode the input columns, or raise UnreadableRows."""
 
     @abstractmethod

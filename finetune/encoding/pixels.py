@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from topwork.finetune.core import array_cache
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.core.events import tracked
 from topwork.finetune.data import images
 from topwork.finetune.data.examples import Rows
@@ -59,9 +60,9 @@ class ImagePreprocessor(Preprocessor):
     kind: ClassVar[str] = "pixels"
     side: int
 
-    def encode(self, table: pa.Table) -> Inputs:
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Inputs:
         size = max(1, self.side**2 // PIXELS_PER_TOKEN)
-        return ImageInputs(self._decoded(table.column(0)), np.full(len(table), size))
+        return ImageInputs(self._decoded(table.column(0), budget), np.full(len(table), size))
 
     def save(self, folder: Path) -> Settings:
         return {"side": self.side}
@@ -70,13 +71,14 @@ class ImagePreprocessor(Preprocessor):
     def load(cls, folder: Path, settings: Settings) -> Self:
         return cls(**settings)
 
-    def _decoded(self, cells: pa.ChunkedArray) -> Callable[[Rows], np.ndarray]:
+    def _decoded(self, cells: pa.ChunkedArray, budget: Budget) -> Callable[[Rows], np.ndarray]:
         """Decode every image once, or on each use if there is no room to keep them."""
         opened = array_cache.allocate((len(cells), self.side, self.side, 3), np.uint8)
         if opened is None:
             return partial(self._decode, cells)
         reasons: dict[int, str] = {}
         for start in tracked("decoding images", range(0, len(cells), IMAGES_PER_CALL)):
+            budget.check()
             rows = np.arange(start, min(start + IMAGES_PER_CALL, len(cells)))
             try:
                 opened()[rows] = self._decode(cells, rows)
@@ -103,8 +105,8 @@ class ImagePreprocessor(Preprocessor):
 class GridPreprocessor(ImagePreprocessor):
     kind: ClassVar[str] = "grid"
 
-    def encode(self, table: pa.Table) -> Inputs:
-        return FlatImageInputs(self._decoded(table.column(0)), np.ones(len(table), int))
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Inputs:
+        return FlatImageInputs(self._decoded(table.column(0), budget), np.ones(len(table), int))
 
 
 def typical_side(table: pa.Table) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.data.examples import Modality, Rows
 from topwork.finetune.encoding.bags import BagPreprocessor
 from topwork.finetune.encoding.inputs import Augmentation, Batch, Inputs, Preprocessor, Settings
@@ -88,9 +89,9 @@ class RowPreprocessor(Preprocessor):
     scaling: Mapping[Modality, Sequence[float]] | None = None
     """Given for a method that reads one matrix, and has no encoders."""
 
-    def encode(self, table: pa.Table) -> Inputs:
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Inputs:
         parts = {
-            modality: part.encode(table.select(self.columns[modality]))
+            modality: part.encode(table.select(self.columns[modality]), budget)
             for modality, part in self.parts.items()
         }
         return (

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.data.cells import ANSWERS, are_answers, mapped
 from topwork.finetune.encoding.bags import SparseInputs
 from topwork.finetune.encoding.inputs import DenseInputs, Inputs, Preprocessor, Settings
@@ -68,7 +69,7 @@ class TablePreprocessor(Preprocessor):
         numbers, names = _simple_columns(training)
         return cls(list(map(Scale.fit, numbers)), list(map(_common, names)), degree)
 
-    def encode(self, table: pa.Table) -> Inputs:
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Inputs:
         numbers, names = _simple_columns(table)
         scaled = [
             f for s, values in zip(self.scales, numbers, strict=True) for f in s.features(values)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import tokenizers
 
 from topwork.finetune.core import hub
-from topwork.finetune.core.budget import downloading
+from topwork.finetune.core.budget import Budget, downloading
 from topwork.finetune.core.errors import InputError, listed
 
 if TYPE_CHECKING:
@@ -126,9 +126,10 @@ class TiktokenTokenizer:
 Tokenizer = BackboneTokenizer | TiktokenTokenizer
 
 
-def in_chunks(table: pa.Table) -> Iterator[pa.Table]:
+def in_chunks(table: pa.Table, budget: Budget) -> Iterator[pa.Table]:
     """Tokenizing a large table at once would take gigabytes."""
     for start in range(0, len(table), TEXTS_PER_CALL):
+        budget.check()
         yield table[start : start + TEXTS_PER_CALL]
 
 

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.encoding.inputs import Preprocessor, Settings, longer_than, offsets_of
 from topwork.finetune.encoding.packing import Tokens, flattened
@@ -38,9 +39,9 @@ class TextPreprocessor(Preprocessor):
     windows: int = 1
     joins_pairs: bool = False
 
-    def encode(self, table: pa.Table) -> Tokens:
+    def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Tokens:
         is_pair = table.num_columns == 2
-        chunks = zip(*map(self._encode_some, in_chunks(table)), strict=True)
+        chunks = zip(*map(self._encode_some, in_chunks(table, budget)), strict=True)
         ids, sizes, opens_text, side, truncated = map(np.concatenate, chunks)
         return Tokens(
             np.pad(ids, (0, 1)),

@@ -114,7 +114,8 @@ class Features:
         recipe = self.backbones.recipe
         limit = recipe.max_tokens or DEFAULT_MAX_TOKENS
         text = TextPreprocessor(self.backbones.tokenizer(), limit, "", True, recipe.windows)
-        tokens = self.once("tokens", lambda: text.encode(self._cells("text")))
+        tokens = self.once("tokens", lambda: text.encode(self._cells("text"), self._budget))
+        self._report_truncation(tokens, text, "the methods that read tokens in order")
         return RowPreprocessor({"text": text}, self._columns, scaling={}), tokens
 
     def pretrained(self, split: Split, *, joined: bool = False) -> Pretrained:
@@ -189,13 +190,15 @@ class Features:
         def decode() -> Encoded:
             cells = self._cells("image")
             grid = pixels.GridPreprocessor(min(pixels.typical_side(cells), pixels.MAX_GRID_SIDE))
-            return Encoded(grid, grid.encode(cells))
+            return Encoded(grid, grid.encode(cells, self._budget))
 
         return self.cache.once("grids", decode)
 
     def _bags(self, split: Split) -> Encoded:
         tokenizer = self._baseline_tokenizer()
-        terms = self.cache.once("terms", lambda: count_terms(tokenizer, self._cells("text")))
+        terms = self.cache.once(
+            "terms", lambda: count_terms(tokenizer, self._cells("text"), self._budget)
+        )
 
         def weigh() -> Encoded:
             preprocessor = BagPreprocessor.fit(tokenizer, terms, split.train)
@@ -215,8 +218,8 @@ class Features:
             preprocessor = replace(preprocessor, joins_pairs=joined and self.has_pairs)
 
         def encode() -> Encoded:
-            inputs = preprocessor.encode(self._cells(modality))
-            self._report_truncation(inputs, preprocessor)
+            inputs = preprocessor.encode(self._cells(modality), self._budget)
+            self._report_truncation(inputs, preprocessor, "the pretrained methods")
             with backbones.explaining_faults(self.backbones.names[modality], modality):
                 backbone(to_device(inputs.batch(np.arange(1)), self.hardware.device))
                 inputs = backbone.adapted(inputs, self.hardware) if is_tuned else inputs
@@ -262,7 +265,7 @@ class Features:
             return self.cache.loaded("tiktoken", lambda: TiktokenTokenizer.named(name))
         return self.backbones.tokenizer()
 
-    def _report_truncation(self, inputs: Inputs, reader: Preprocessor) -> None:
+    def _report_truncation(self, inputs: Inputs, reader: Preprocessor, methods: str) -> None:
         if not isinstance(reader, TextPreprocessor):
             return
         if isinstance(inputs, Tokens) and len(rows := inputs.truncated_rows()):
@@ -270,7 +273,7 @@ class Features:
                 len(rows), "training or validation " + ("pair" if inputs.is_joint else "text")
             )
             notice(
-                f"Truncated {texts} of {len(inputs.sizes):,} for the pretrained methods "
+                f"Truncated {texts} of {len(inputs.sizes):,} for {methods} "
                 f"({self._examples.where(rows)}). To read more, raise --max-tokens from "
                 f"{reader.max_tokens}, or pool over several windows with "
                 f"--windows {4 * reader.windows}."

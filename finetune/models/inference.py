@@ -25,7 +25,7 @@ CPU_BATCH_TOKENS = 1_024
 """Small enough for a batch's activations to stay in the processor's cache."""
 INT8_BATCH_TOKENS = 256
 GPU_BATCH_TOKENS = 32_768
-MAX_BATCH_ROWS = 1_024
+MAX_BATCH_ROWS, MAX_ROWS_BETWEEN_CHECKS = 1_024, 128
 MAX_LANES = 8
 """More would mostly wait for the interpreter's lock. ONNX Runtime hardly holds it."""
 
@@ -52,6 +52,8 @@ def outputs_of(
     if network.training:
         network.eval()
     max_rows = MAX_BATCH_ROWS if inputs.can_pad else 1
+    if budget.is_limited and not _has(network, Backbone):  # One k-NN batch could outlast the limit.
+        max_rows = min(max_rows, MAX_ROWS_BETWEEN_CHECKS)
     batches = longest_first(inputs.sizes[rows], batch_tokens(hardware), max_rows)
     outputs = None
     with shared_out(network, hardware) if batches[1:] else nullcontext():

@@ -10,6 +10,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.core.errors import InputError, counted, quoted
 from topwork.finetune.core.events import notice, without_notices
 from topwork.finetune.data.examples import Examples, LabelledExamples, Roles, Rows, folded
@@ -44,6 +45,7 @@ class ReferenceModel:
         hardware: Hardware,
         headings: Sequence[str] = (),
         left_out: int = 0,
+        budget: Budget = UNLIMITED,
     ) -> Self:
         """`given` lacks the `left_out` rows that the new model trained on."""
         old = loading.load_on(path, hardware)
@@ -67,7 +69,7 @@ class ReferenceModel:
             raise InputError(f"--against {path} trained on every test row. Give newer ones.")
         examples = examples.take(np.flatnonzero(~is_known))
         trained_on = left_out + int(is_known.sum()) if old.profile.seen.can_tell else None
-        outputs = old.outputs(examples)
+        outputs = old.outputs(examples, budget)
         predicted = Predictions.of(old.task, examples, outputs.values)
         answers = old.task.predictions(old.tabulate(outputs, probabilities=False))
         return cls(str(path), examples.source_rows, examples, predicted, answers, trained_on)

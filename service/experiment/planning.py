@@ -41,7 +41,9 @@ def set_up(experiment: Experiment, saved: Setup | None) -> Prepared:
         reference = None
         if path := experiment.against:
             given, roles, left_out = dataset.test_as_given, dataset.roles, dataset.trained_on
-            reference = ReferenceModel.of(path, given, roles, dataset.task, hardware, (), left_out)
+            reference = ReferenceModel.of(
+                path, given, roles, dataset.task, hardware, (), left_out, experiment.budget
+            )
         setup = saved or _setup(experiment)
         for text in saved.notices if saved else ():
             notice(text)

@@ -26,6 +26,7 @@ from topwork.finetune.core.events import (
 from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.data.examples import LabelledExamples
 from topwork.finetune.data.writers import write_table
+from topwork.finetune.encoding.tokens import TextPreprocessor
 from topwork.finetune.features.dataset import Dataset
 from topwork.finetune.features.features import Features, Sharing
 from topwork.finetune.models import model_folder
@@ -102,7 +103,7 @@ def save_and_predict(
     started = time.perf_counter()
     outputs = model.outputs(test, budget)
     seconds = time.perf_counter() - started
-    if outputs.truncated and model.network.encoder:
+    if outputs.truncated and isinstance(model.preprocessor.parts["text"], TextPreprocessor):
         notice(on_truncation(len(outputs.truncated), len(test), "test text"))
     labels = pa.array(model.task.canonical(test.labels), test.label_column.type)
     own = {"source": test.sources, "place": test.places, "weight": test.weights, "label": labels}

@@ -180,9 +180,12 @@ class _Sweep:
 
     def _wins_clearly(self, ours: Validated, theirs: Validated) -> bool:
         rows, task = self._dataset.seen.take(ours.rows), self._context.task
+        targets = task.targets_of(rows)
         sides = (
-            Predictions.of(task.with_rule(each.outputs, task.targets_of(rows)), rows, each.outputs)
-            for each in (ours, theirs)
+            Predictions.of(
+                task.calibrated(outputs, targets).with_rule(outputs, targets), rows, outputs
+            )
+            for outputs in (ours.outputs, theirs.outputs)
         )
         return paired_interval(next(sides), next(sides)).low > 0
 

@@ -28,3 +28,8 @@ def test_it_reads_pairs_beside_a_table_and_needs_text(train):
     assert run.results.scored["rnn"].test["accuracy"].value > 0.8
     with pytest.raises(topwork.InputError, match="no column of text"):
         train(samples.houses(), label="price", methods="rnn")
+
+
+def test_it_says_when_it_truncates(train):
+    notices = train(samples.texts(), methods="rnn", epochs=1, max_tokens=4).results.notices
+    assert sum(notice.startswith("Truncated") for notice in notices) == 2

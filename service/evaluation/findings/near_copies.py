@@ -96,7 +96,7 @@ def _candidates(run: Diagnosis) -> tuple[int, Rows, Rows]:
     preprocessor, inputs = comparison.context.features.raw(comparison.context.split, only=rich)
     stored = np.arange(0, len(seen), len(seen) // MAX_ROWS_STORED + 1)
     rows = np.random.default_rng(0).permutation(len(test))[: MAX_PAIRS_COMPARED // len(stored)]
-    asked = preprocessor.encode(test.table.take(rows))
+    asked = preprocessor.encode(test.table.take(rows), comparison.context.budget)
     pair = inputs.batch(stored), asked.batch(np.arange(len(rows)))
     old, new = (to_device(batch, hardware.device) for batch in pair)
     index = Neighbours(run.best.task, old, run.on_test.truth, 1, "euclidean")
