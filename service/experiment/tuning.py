@@ -124,15 +124,15 @@ def _fit(method: Method, context: FitContext) -> Fitted:
 
 
 def _meant_for_a_backbone(method: Method, dataset: Dataset, recipe: Recipe) -> HyperParams:
-    """The given options that a baseline shares with a pretrained method of this run.
+    """The options for training that a baseline was given beside a pretrained method.
 
     They must not weaken it, so it keeps its own defaults unless they do clearly better.
     """
-    others = runnable(recipe.methods, dataset.roles).values()
-    shared = {n for each in others if each.family not in FROM_SCRATCH for n in each.hyperparameters}
-    given = recipe.model_dump(include=shared & set(OPTIMISING), exclude_defaults=True)
-    is_baseline = method.family in FROM_SCRATCH
-    return {name: given[name] for name in method.hyperparameters if is_baseline and name in given}
+    families = {each.family for each in runnable(recipe.methods, dataset.roles).values()}
+    if method.family not in FROM_SCRATCH or families <= set(FROM_SCRATCH):
+        return {}
+    given = recipe.model_dump(include=set(OPTIMISING), exclude_defaults=True)
+    return {name: given[name] for name in method.hyperparameters if name in given}
 
 
 class _Sweep:

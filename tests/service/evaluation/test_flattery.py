@@ -20,9 +20,10 @@ TEXTS = samples.noisy(samples.texts(100), 0.7)
     "options", [{"epochs": 1}, {"learning_rate": 1e-6}, {"batch_size": 512}, {"l2": 1e3}]
 )
 def test_an_option_for_a_backbone_does_not_weaken_a_baseline(train, options):
+    other = "probe" if "epochs" in options else "top"
     rows = samples.noisy(samples.texts(50), 0.2)
     usual = train(rows, methods="linear,mlp").results.scored
-    beside = train(rows, methods="linear,mlp,top", **{"epochs": 1} | options).results.scored
+    beside = train(rows, methods=f"linear,mlp,{other}", **{"epochs": 1} | options).results.scored
     assert [beside[name].test for name in usual] == [each.test for each in usual.values()]
 
 
