@@ -170,8 +170,8 @@ def _without_repeats(examples: LabelledExamples, assigned: Roles) -> tuple[Label
 def _report_shared_groups(examples: LabelledExamples, split: Split) -> None:
     for name, column in ("group", examples.groups), ("path group", examples.path_groups):
         for (earlier, its_rows), (later, rows) in combinations(split._asdict().items(), 2):
-            seen = set(column[its_rows]) - {NO_HASH}
-            if shared := [row for row in rows if column[row] in seen]:
+            grouped = rows[column[rows] != NO_HASH]
+            if len(shared := grouped[np.isin(column[grouped], column[its_rows])]):
                 notice(
                     f"The given split overlaps: {earlier} rows have the same "
                     f"{name} as {counted(len(shared), f'{later} row')} "
