@@ -13,8 +13,10 @@ demo: install
 demo-images: install
 	$(BIN)/python examples/digits.py
 
+# Many tests start Python, which is quicker if it may keep its bytecode.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest \
+		--numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,22 +1,39 @@
 import gc
 import itertools
+import os
 import shutil
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import topwork
 from tests import samples
 from topwork.finetune.tasks import ValidationScore
+from topwork.service.evaluation import report_samples
+from topwork.service.run_folder import read_results
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
 ON_CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
+SLOWEST = ("server/test_faults.py", "server/test_api.py", "test_devices.py", "test_resume.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.path.as_posix().endswith(SLOWEST))
 
 
 def pytest_sessionfinish():
-    gc.unfreeze()  # The server's model cache freezes objects, which nanobind reports as leaks.
+    gc.unfreeze()  # nanobind reports frozen objects as leaks.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """A run collects garbage after each method, and sweeping the libraries takes 0.3 s a time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -24,9 +41,20 @@ def tiny_text_backbone(tmp_path_factory):
     return samples.random_text_backbone(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def short_minilm(tmp_path_factory):
+    return samples.first_blocks(samples.MINILM, tmp_path_factory.mktemp("short") / "minilm")
+
+
+@pytest.fixture(scope="session")
+def short_dinov2(tmp_path_factory):
+    return samples.first_blocks(samples.DINOV2, tmp_path_factory.mktemp("short") / "dinov2")
+
+
 @pytest.fixture
-def train(tmp_path, tiny_text_backbone):
+def train(tmp_path, tiny_text_backbone, monkeypatch):
     """`compare` on the CPU into a new folder, with a tiny backbone unless another is named."""
+    monkeypatch.setattr(report_samples, "ROWS_MAPPED", 24)  # t-SNE outlasts most training here.
     folders = (tmp_path / f"run-{number}" for number in range(100))
 
     def compare(data, **options):
@@ -53,19 +81,30 @@ def keep_last_epoch(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def text_run(tmp_path_factory):
-    """Every method, with the default backbone. Noisy labels leave fine-tuning work to do."""
-    data = samples.noisy(samples.texts(), 0.3)
-    return topwork.compare(data, out=tmp_path_factory.mktemp("text") / "run", epochs=3, **ON_CPU)
+def trained_once(tmp_path_factory):
+    """`compare` by the first xdist worker to ask for this name. Each gets a copy of the run."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def compare(name, data, **options):
+        with FileLock(shared / f"{name}.lock"):
+            if not (finished := shared / f"{name}-finished").exists():
+                run = topwork.compare(data, out=own / f"{name}-training", **ON_CPU | options)
+                run.folder.rename(finished)
+        copy = shutil.copytree(finished, own / name)
+        return topwork.Run(copy, read_results(copy))
+
+    return compare
 
 
 @pytest.fixture(scope="session")
-def image_run(tmp_path_factory):
+def text_run(trained_once):
+    """Every method, with a real backbone. Noisy labels leave fine-tuning work to do."""
+    data = samples.noisy(samples.texts(), 0.3)
+    return trained_once("text-run", data, backbone=samples.MINILM, epochs=3)
+
+
+@pytest.fixture(scope="session")
+def image_run(trained_once, short_dinov2):
     data = samples.noisy(samples.pictures(), 0.3)
-    return topwork.compare(
-        data,
-        out=tmp_path_factory.mktemp("image") / "run",
-        epochs=2,
-        validation_share=0.25,
-        **ON_CPU,
-    )
+    return trained_once("image-run", data, backbone=short_dinov2, epochs=2, validation_share=0.25)

@@ -1,8 +1,9 @@
-"""Small generated data sets, and backbones with random weights for tests that download nothing."""
+"""Small generated data sets, and small backbones: with random weights, or cut from real ones."""
 
 import io
 import os
 import random
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,11 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
+from topwork.finetune.core import hub
 from topwork.finetune.tasks import Targets
+
+MINILM, DINOV2 = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
+"""A test that is not about the default backbones names one, so that none has to be ranked."""
 
 WORDS = {
     "garden": ["rose", "spade", "hedge", "seed", "lawn", "compost", "tulip", "weed", "soil"],
@@ -92,6 +97,19 @@ def noisy(table, share, seed=0):
     labels = np.array(table["label"].to_pylist())
     labels = np.where(rng.random(len(labels)) < share, rng.permutation(labels), labels)
     return table.drop_columns("label").append_column("label", pa.array(labels))
+
+
+def first_blocks(name, folder, count=3):
+    """A pretrained transformer without its later blocks. Three leave one frozen below `top`."""
+    from transformers import AutoConfig, AutoModel
+
+    source = hub.fetch(name, weights=True)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+    config = AutoConfig.from_pretrained(source, num_hidden_layers=count)
+    if hasattr(config, "out_indices"):
+        config.out_indices = [count]
+    AutoModel.from_pretrained(source, config=config).save_pretrained(folder)
+    return str(folder)
 
 
 def random_text_backbone(folder, kind="bert", **settings):
