@@ -1,4 +1,4 @@
-"""The promises that hold for every method, on text and on images, with the default backbones."""
+"""The promises that hold for every method, on text and on images, with pretrained backbones."""
 
 import json
 import os
@@ -129,12 +129,15 @@ def test_fine_tuning_is_never_worse_than_the_probe_on_validation(run, method):
 
 
 @pytest.mark.parametrize(
-    "twenty",
-    [samples.texts(10, labels=["garden", "money"]), samples.pictures(7)[:20]],
+    ("twenty", "backbone"),
+    [
+        (samples.texts(10, labels=["garden", "money"]), "short_minilm"),
+        (samples.pictures(7)[:20], "short_dinov2"),
+    ],
     ids=["text", "image"],
 )
-def test_twenty_rows_are_enough_to_train(train, twenty):
-    results = train(twenty, backbone=None, epochs=4).results
+def test_twenty_rows_are_enough_to_train(train, twenty, backbone, request):
+    results = train(twenty, backbone=request.getfixturevalue(backbone), epochs=4).results
     assert list(results.scored) == list(METHODS)
     assert results.scored[results.best].test["accuracy"].value >= 0.75
 
@@ -165,7 +168,8 @@ def test_the_seed_alone_decides_the_results(train):
     assert again.results.differences == first.results.differences
 
 
-@pytest.mark.parametrize("method", ["mlp", "full"])
-def test_a_method_trains_the_same_alone_as_after_others(train, method):
+def test_a_method_trains_the_same_alone_as_after_others(train):
     data = samples.noisy(samples.texts(), 0.3)
-    assert choices(train(data, methods=method))[method] == choices(train(data))[method]
+    after_others = choices(train(data))
+    for method in "mlp", "full":
+        assert choices(train(data, methods=method))[method] == after_others[method], method

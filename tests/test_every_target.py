@@ -68,6 +68,7 @@ def case(request, tmp_path_factory, tiny_text_backbone):
         "image_backbone": samples.random_vision_backbone(folder / "vision"),
     }
     options = ON_CPU | backbones | target.options | {"input": INPUTS, "image_size": 32}
+    options |= {"epochs": 2, "batch_size": 16}
     return topwork.compare(mixed_rows(450, 0), test=UNSEEN, out=folder / "run", **options), target
 
 
@@ -154,7 +155,7 @@ def test_whether_two_texts_match_can_be_learnt(train):
     first, second = samples.texts(80), samples.texts(80, seed=1)
     same = first["label"].to_numpy() == second["label"].to_numpy()
     pairs = {"question": first["text"], "answer": second["text"], "label": same}
-    run = train(pairs, backbone=None, epochs=1, methods="linear,probe,svm,top,full")
+    run = train(pairs, backbone=samples.MINILM, epochs=1, methods="linear,probe,svm,top,full")
     for name in "linear", "probe", "svm", "top", "full":
         assert run.results.scored[name].test["roc_auc"].low > 0.5, name
     joins = [run.load(name).preprocessor.parts["text"].joins_pairs for name in ("probe", "top")]

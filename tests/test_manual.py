@@ -10,6 +10,7 @@ import pytest
 
 from tests import samples
 from topwork.finetune.core import hub
+from topwork.finetune.training.schedule import Schedule
 from topwork.service.cli import main
 from topwork.service.cli.commands import app
 from topwork.service.registry import METHODS
@@ -42,7 +43,8 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
 
 
 def test_the_pages_of_the_jobs_run_as_written(tmp_path, monkeypatch, tiny_text_backbone):
-    """With small backbones in the place of the catalogue's."""
+    """With small backbones in the place of the catalogue's, and early stopping at its earliest."""
+    monkeypatch.setattr(Schedule, "is_enough", lambda *_: True)
     vision, fetch = samples.random_vision_backbone(tmp_path / "vision"), hub.fetch
     monkeypatch.setattr(
         hub,

@@ -32,7 +32,7 @@ TEXTS = [
 ]
 ROWS = np.arange(len(TEXTS))
 BACKBONES = [
-    "sentence-transformers/all-MiniLM-L6-v2",
+    samples.MINILM,
     "sentence-transformers/all-mpnet-base-v2",
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",
@@ -159,10 +159,10 @@ def test_a_long_column_crowds_out_no_other(tiny_text_backbone):
     assert len(ids) == 12
 
 
-def test_every_depth_of_transfer_trains_on_it(case, train):
-    data = samples.texts(8)
+def test_every_depth_of_transfer_trains_on_it(case, train, tmp_path):
+    data, backbone = samples.texts(8), samples.first_blocks(case[0], tmp_path / "backbone")
     results = train(
-        data, backbone=case[0], methods="probe,svm,top,full", epochs=1, validation_share=0.25
+        data, backbone=backbone, methods="probe,svm,top,full", epochs=1, validation_share=0.25
     ).results
     assert list(results.scored) == ["probe", "svm", "top", "full"]
     for name in "top", "full":

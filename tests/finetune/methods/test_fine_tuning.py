@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tests import samples
 from topwork.finetune.core import hub
 
-MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
+RESNET = "timm/resnet18.a1_in1k"
 
 
 def changed_weights(run, method, backbone):
@@ -21,7 +21,7 @@ def changed_weights(run, method, backbone):
 @pytest.mark.parametrize(
     ("backbone", "data", "top"),
     [
-        (MINILM, samples.texts(8), ("encoder.layer.4.", "encoder.layer.5.")),
+        (samples.MINILM, samples.texts(8), ("encoder.layer.4.", "encoder.layer.5.")),
         (RESNET, samples.pictures(8), ("layer4.",)),
     ],
     ids=["text", "image"],
@@ -69,15 +69,20 @@ def edge_mark(label, rng):
     return image
 
 
-@pytest.mark.usefixtures("keep_last_epoch")
-@pytest.mark.parametrize(
-    ("draw", "labels", "each"),
-    [(arrow, ["left", "right"], 80), (edge_mark, ["marked", "plain"], 50)],
-)
-def test_direction_and_the_very_edge_can_be_learnt(train, draw, labels, each):
+def assert_learnt(train, draw, labels, **options):
+    """Training on mirrored or cropped pictures, as `augment` does, would fail this."""
     rng = random.Random(0)
-    files = [samples.encoded(draw(label, rng)) for label in labels * each]
-    data = pa.table({"image": files, "label": labels * each})
-    results = train(data, backbone=None, image_size=56, methods="top,full", epochs=6).results
+    data = pa.table({"image": [samples.encoded(draw(n, rng)) for n in labels], "label": labels})
+    results = train(data, image_size=56, methods="top,full", **options).results
     for name in "top", "full":
         assert results.scored[name].test["accuracy"].value >= 0.95, name
+
+
+@pytest.mark.usefixtures("keep_last_epoch")
+def test_direction_can_be_learnt(train):
+    assert_learnt(train, arrow, ["left", "right"] * 80, backbone=RESNET, epochs=3)
+
+
+@pytest.mark.usefixtures("keep_last_epoch")
+def test_the_very_edge_can_be_learnt(train, short_dinov2):
+    assert_learnt(train, edge_mark, ["marked", "plain"] * 50, backbone=short_dinov2, epochs=6)

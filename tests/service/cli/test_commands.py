@@ -44,7 +44,8 @@ def rows_of(path):
 
 def test_the_demo_tells_the_whole_story_and_labels_new_tickets(topwork):
     status, out, err = topwork(
-        "compare --label team --out run --epochs 1", EXAMPLES / "tickets.csv"
+        f"compare --label team --out run --epochs 1 --backbone {samples.MINILM}",
+        EXAMPLES / "tickets.csv",
     )
     assert status == 0
     assert "opened (date), channel (category), message (text), team (label)" in out
@@ -91,7 +92,7 @@ def test_flags_win_over_the_config_file(topwork):
         ("data.csv --tokenizer gtp", ['"gtp"', "o200k_base"]),
         ("data.csv --backbone no/such/model", ["no/such/model", "spelling"]),
         ("data.csv --backbone facebook/dinov2-small", ["dinov2-small", "--backbone"]),
-        ("data.csv --top-blocks 7", ["only 6 blocks"]),
+        (f"data.csv --backbone {samples.MINILM} --top-blocks 7", ["only 6 blocks"]),
         (
             "data.csv --epochs 0 --test-share 2",
             ["--epochs cannot be 0", "--test-share cannot be 2"],

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 
 import topwork
 from tests import samples
-from topwork.baselines import linear
+from topwork.baselines import linear, mlp, scratch
 from topwork.finetune.core.events import Finished, Progress, Resumed, listening
 from topwork.finetune.models import model_folder
 from topwork.finetune.training import checkpoints, records
@@ -39,6 +39,13 @@ sys.exit(main())
 def _every_step_is_kept(monkeypatch):
     monkeypatch.setattr(checkpoints, "SECONDS_APART", 0)
     monkeypatch.setattr(checkpoints, "MAX_SHARE_OF_THE_TIME", float("inf"))
+
+
+@pytest.fixture
+def _brief_baselines(monkeypatch):
+    """Beside a pretrained method they ignore `epochs`, and would take hundreds of steps."""
+    for baseline in mlp, scratch:
+        monkeypatch.setattr(baseline, "MIN_STEPS", 0)
 
 
 @pytest.fixture
@@ -75,11 +82,11 @@ CASES = {
     "text": (DATA, {"methods": "mlp,top,lora,full,distil", "refit": True}),
     "search and repeats": (DATA, {"methods": "mlp", "search": "l2=0,0.1", "repeats": 2}),
     "few rows": (samples.texts(8), {"methods": "probe,full", "test": DATA, "batch_size": 4}),
-    "images": (samples.pictures(), {"methods": "full,scratch", "augment": True}),
+    "images": (samples.pictures(), {"methods": "full,scratch", "augment": True, "image_size": 32}),
 }
 
 
-@pytest.mark.usefixtures("_every_step_is_kept")
+@pytest.mark.usefixtures("_every_step_is_kept", "_brief_baselines")
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_stopped_again_and_again_repeats_no_step_and_ends_the_same(
     case, train, steps, tmp_path

@@ -1,6 +1,10 @@
+import contextlib
+import io
 import json
+import runpy
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +23,20 @@ runpy.run_path(sys.argv[0])
 """
 
 
-def example_gives(folder, arguments):
-    command = [sys.executable, "-c", WITHOUT_TOPWORK, folder / "example.py", *arguments]
-    rows = list(map(json.loads, subprocess.check_output(command, text=True).splitlines()))
+def in_a_new_process(words):
+    return subprocess.check_output([sys.executable, "-c", WITHOUT_TOPWORK, *words], text=True)
+
+
+def in_this_process(words):
+    """Quicker by the imports. One test of each format shows that it needs nothing of Topwork's."""
+    with mock.patch("sys.argv", words), contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(words[0])
+    return printed.getvalue()
+
+
+def example_gives(folder, arguments, how=in_this_process):
+    printed = how([str(word) for word in (folder / "example.py", *arguments)])
+    rows = list(map(json.loads, printed.splitlines()))
     outputs = np.array([list(row["outputs"].values()) for row in rows])
     return list(rows[0]["outputs"]), outputs, [row["prediction"] for row in rows]
 
@@ -34,7 +49,7 @@ def photos(tmp_path):
 @pytest.mark.parametrize(("form", "method"), [("sentence-transformers", "full"), ("onnx", "svm")])
 def test_a_text_export_gives_the_models_probabilities(text_run, tmp_path, form, method):
     topwork.export(text_run.folder / "models" / method, format=form, out=tmp_path / "out")
-    names, chances, _ = example_gives(tmp_path / "out", TEXTS)
+    names, chances, _ = example_gives(tmp_path / "out", TEXTS, in_a_new_process)
     assert names == text_run.load().classes
     with pytest.warns(UserWarning, match="Truncated 1 text"):
         expected = text_run.load(method).predict_proba(TEXTS)
@@ -51,19 +66,19 @@ def test_transformers_loads_the_encoder_and_the_label_names(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("form", "make"),
+    ("form", "make", "how"),
     [
-        ("timm", samples.random_timm_backbone),
-        ("timm", lambda folder: samples.random_timm_backbone(folder, "test_vit")),
-        ("onnx", samples.random_vision_backbone),
+        ("timm", samples.random_timm_backbone, in_a_new_process),
+        ("timm", lambda folder: samples.random_timm_backbone(folder, "test_vit"), in_this_process),
+        ("onnx", samples.random_vision_backbone, in_a_new_process),
     ],
 )
-def test_an_image_export_gives_the_models_probabilities(train, tmp_path, photos, form, make):
+def test_an_image_export_gives_the_models_probabilities(train, tmp_path, photos, form, make, how):
     run = train(
         samples.noisy(samples.pictures(), 0.5), backbone=make(tmp_path / "b"), methods="probe"
     )
     topwork.export(run.folder, format=form, out=tmp_path / "out")
-    names, chances, _ = example_gives(tmp_path / "out", photos)
+    names, chances, _ = example_gives(tmp_path / "out", photos, how)
     assert names == run.load().classes
     np.testing.assert_allclose(chances, run.load().predict_proba(photos), atol=2e-3)
 

@@ -44,8 +44,9 @@ def until(condition, seconds=120):
 class Service:
     """A `topwork serve` or a `topwork worker`."""
 
-    def __init__(self, home, *options, command="serve", token=TOKEN):
-        self.home, self.command, self._token = Path(home), command, token
+    def __init__(self, home, *options, command="serve", token=TOKEN, **environment):
+        self.home, self.command = Path(home), command
+        self._environment = environment | {"TOPWORK_TOKEN": token}
         self._arguments = [command, "--home", home, "--device", "cpu", *options]
         self._arguments += ["--port", "0"] * (command == "serve")
         self._output, self.process = tempfile.NamedTemporaryFile("ab"), None  # noqa: SIM115
@@ -56,7 +57,7 @@ class Service:
             [sys.executable, "-m", "topwork", *map(str, self._arguments)],
             stdout=self._output,
             stderr=self._output,
-            env=os.environ | {"TOPWORK_TOKEN": self._token},
+            env=os.environ | self._environment,
         )
         return self
 

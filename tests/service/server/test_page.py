@@ -9,14 +9,25 @@ from playwright.sync_api import expect
 
 from tests import samples
 from tests.service.server.harness import Service, as_csv
+from topwork.finetune.backbones.catalogue import CATALOGUE
 
 ODD = "<img src=x onerror=alert(1)>"
 LONG = 120_000
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("home"), token="") as service:
+def server(tmp_path_factory, tiny_text_backbone):
+    """The page names no backbone, so the Hub's cache has tiny ones by the catalogue's names."""
+    cache, revision = tmp_path_factory.mktemp("hub"), "0" * 40
+    vision = samples.random_vision_backbone(tmp_path_factory.mktemp("vision"))
+    for entry in CATALOGUE:
+        model = cache / f"models--{entry.name.replace('/', '--')}"
+        tiny = vision if entry.use == "images" else tiny_text_backbone
+        shutil.copytree(tiny, model / "snapshots" / revision)
+        (model / "refs").mkdir()
+        (model / "refs/main").write_text(revision)
+    offline = {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    with Service(tmp_path_factory.mktemp("home"), token="", **offline) as service:
         yield service
 
 
