@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import topwork
 from tests import samples
+from topwork.baselines import mlp, scratch
 from topwork.finetune.tasks import ValidationScore
 from topwork.service.evaluation import report_samples
 from topwork.service.run_folder import read_results
@@ -17,12 +18,12 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 ON_CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
-SLOWEST = ("server/test_faults.py", "server/test_api.py", "test_devices.py", "test_resume.py")
+SLOWEST = ("server/test_", "test_devices", "test_every_", "test_resume", "test_export")
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: not item.path.as_posix().endswith(SLOWEST))
+    items.sort(key=lambda item: not any(name in item.location[0] for name in SLOWEST))
 
 
 def pytest_sessionfinish():
@@ -78,6 +79,13 @@ def keep_last_epoch(monkeypatch):
     """Otherwise the untouched epoch 0 may win, and nothing would be seen to move."""
     later = itertools.count()
     monkeypatch.setattr(ValidationScore, "rank", property(lambda _: (next(later), 0)))
+
+
+@pytest.fixture
+def brief_baselines(monkeypatch):
+    """Beside a pretrained method they ignore `epochs`, and would take hundreds of steps."""
+    for baseline in mlp, scratch:
+        monkeypatch.setattr(baseline, "MIN_STEPS", 0)
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ def test_scratch_learns_from_weights_of_its_own(train, tmp_path, data, make):
     assert score > 0.8
 
 
+@pytest.mark.usefixtures("brief_baselines")
 def test_the_verdict_tells_the_weights_from_the_architecture(train):
     run = train(TEXTS, methods="linear,full,scratch", epochs=2)
     weighed = run.results.differences["weights"]

@@ -59,6 +59,7 @@ def test_what_cannot_be_distilled_is_refused_before_training(train, tmp_path):
         train(TEXTS, unlabelled=TEXTS)
 
 
+@pytest.mark.usefixtures("brief_baselines")
 @pytest.mark.parametrize("target", ["quantity", "sets"])
 def test_the_methods_on_request_learn_other_targets(train, target):
     labels = TEXTS["label"].to_pylist()

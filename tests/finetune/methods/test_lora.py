@@ -10,7 +10,7 @@ BACKBONES = {
     "bert": (TEXTS, samples.random_text_backbone),
     "gpt2": (TEXTS, lambda folder: samples.random_text_backbone(folder, "gpt2")),
     "dinov2": (PICTURES, samples.random_vision_backbone),
-    "resnet": (PICTURES, samples.random_timm_backbone),
+    "resnet": (PICTURES, lambda folder: samples.random_timm_backbone(folder, "test_resnet")),
 }
 every_backbone = pytest.mark.parametrize(("data", "make"), BACKBONES.values(), ids=BACKBONES)
 

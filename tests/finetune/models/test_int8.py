@@ -64,8 +64,11 @@ def test_a_missing_extra_is_named(text_run, monkeypatch):
         in_int8(text_run)
 
 
-def test_a_damaged_graph_is_made_again(text_run):
-    expected = in_int8(text_run).predict_proba(NEW)
-    for kept in hub.assets("int8").glob("*.onnx"):
+def test_a_damaged_graph_is_made_again(train):
+    run = train(samples.texts(), methods="probe")
+    expected = in_int8(run).predict_proba(NEW)
+    files = list(hub.assets("int8").glob("*.onnx"))
+    assert files
+    for kept in files:
         kept.write_bytes(kept.read_bytes()[:1000])
-    np.testing.assert_array_equal(in_int8(text_run).predict_proba(NEW), expected)
+    np.testing.assert_array_equal(in_int8(run).predict_proba(NEW), expected)

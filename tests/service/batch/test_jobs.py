@@ -82,7 +82,9 @@ def test_a_pattern_is_the_same_quoted_or_not(text_run, tmp_path):
     for name, data in files.items():
         arguments = [text_run.folder / "models/linear", *data, "--out", tmp_path / f"{name}.csv"]
         assert main(["predict", *map(str, arguments)]) == 0
-        ids = [row["id"] for row in csv.DictReader((tmp_path / f"{name}.csv").open())]
+        ids = [
+            row["id"] for row in csv.DictReader((tmp_path / f"{name}.csv").read_text().splitlines())
+        ]
         assert ids == [f"r{row}" for row in (*range(10, 20), *range(100, 120))]
 
 
@@ -123,7 +125,7 @@ def test_files_are_read_as_named_and_may_differ_in_other_columns(model, tmp_path
         (tmp_path / name).write_text(text)
     paths = sources.Paths(str(tmp_path / name) for name in files)
     topwork.predict(model, paths, out=tmp_path / "out.jsonl", quiet=True)
-    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").open()]
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [row["text"] for row in rows] == ["rose", "bank", None, None, "map"]
     assert [row["n"] for row in rows] == [1, None, None, None, " 1"]
     assert rows[-1]["m"] == {"binary": 1}
@@ -135,7 +137,7 @@ def test_json_values_of_mixed_types_are_written_as_they_were(model, tmp_path):
     rows[-1]["late"] = 7
     (tmp_path / "new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     topwork.predict(model, tmp_path / "new.jsonl", out=tmp_path / "out.jsonl", quiet=True)
-    written = list(map(json.loads, (tmp_path / "out.jsonl").open()))
+    written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert json.dumps([row["extra"] for row in written]) == json.dumps([r["extra"] for r in rows])
     assert [row["late"] for row in written] == [None] * 119 + [7]
 

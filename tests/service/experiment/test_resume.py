@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 
 import topwork
 from tests import samples
-from topwork.baselines import linear, mlp, scratch
+from topwork.baselines import linear
 from topwork.finetune.core.events import Finished, Progress, Resumed, listening
 from topwork.finetune.models import model_folder
 from topwork.finetune.training import checkpoints, records
@@ -39,13 +39,6 @@ sys.exit(main())
 def _every_step_is_kept(monkeypatch):
     monkeypatch.setattr(checkpoints, "SECONDS_APART", 0)
     monkeypatch.setattr(checkpoints, "MAX_SHARE_OF_THE_TIME", float("inf"))
-
-
-@pytest.fixture
-def _brief_baselines(monkeypatch):
-    """Beside a pretrained method they ignore `epochs`, and would take hundreds of steps."""
-    for baseline in mlp, scratch:
-        monkeypatch.setattr(baseline, "MIN_STEPS", 0)
 
 
 @pytest.fixture
@@ -86,7 +79,7 @@ CASES = {
 }
 
 
-@pytest.mark.usefixtures("_every_step_is_kept", "_brief_baselines")
+@pytest.mark.usefixtures("_every_step_is_kept", "brief_baselines")
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_stopped_again_and_again_repeats_no_step_and_ends_the_same(
     case, train, steps, tmp_path
