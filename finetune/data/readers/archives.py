@@ -10,8 +10,9 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -43,6 +44,13 @@ def check_size(file: File, unpacked: int) -> None:
         )
 
 
+def zip_members(file: File) -> list[zipfile.ZipInfo]:
+    """Of a zip that is within the limit."""
+    with zipfile.ZipFile(file.path) as archive:
+        check_size(file, sum(member.file_size for member in archive.infolist()))
+        return archive.infolist()
+
+
 def decompressed(file: File) -> File:
     ending = file.path.suffix.lower()
     copy = _scratch() / (file.path.stem + (".tar" if ending == ".tgz" else ""))
@@ -50,28 +58,26 @@ def decompressed(file: File) -> File:
         while chunk := stream.read(2**22):
             check_size(file, out.tell() + len(chunk))
             out.write(chunk)
-    return file._replace(path=copy)
+    return replace(file, path=copy)
 
 
 def unpacked(file: File) -> File:
     """Only plain files are written: no links, and nothing whose name leads elsewhere."""
     folder = _scratch()
     for name, stream in _zipped(file) if file.path.suffix.lower() == ".zip" else _tarred(file):
-        parts = PurePosixPath(name).parts
-        if not (target := folder.joinpath(*parts)).resolve().is_relative_to(folder):
+        if not (target := folder / name).resolve().is_relative_to(folder):
             raise InputError(f'{file.name} holds "{name}", which lies outside it. Make it again.')
         target.parent.mkdir(parents=True, exist_ok=True)
         with stream, target.open("wb") as out:
             shutil.copyfileobj(stream, out)
-    return file._replace(path=folder)
+    return replace(file, path=folder)
 
 
 def _zipped(file: File) -> Iterator[tuple[str, Any]]:
+    members = [member for member in zip_members(file) if not member.is_dir()]
+    if any(member.flag_bits & 1 for member in members):
+        raise InputError(f"{file.name} needs a password. Unpack it yourself.")
     with zipfile.ZipFile(file.path) as archive:
-        members = [member for member in archive.infolist() if not member.is_dir()]
-        check_size(file, sum(member.file_size for member in members))
-        if any(member.flag_bits & 1 for member in members):
-            raise InputError(f"{file.name} needs a password. Unpack it yourself.")
         yield from ((member_path(member), archive.open(member)) for member in members)
 
 

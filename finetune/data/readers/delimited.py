@@ -5,18 +5,13 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice, takewhile
 from typing import Literal, NamedTuple
 
 from topwork.finetune.core.errors import InputError
-from topwork.finetune.data.readers import grids
-from topwork.finetune.data.readers.files import (
-    MAX_CELL_CHARACTERS,
-    MAX_LINE_BYTES,
-    File,
-    Text,
-    check_width,
-)
+from topwork.finetune.data.readers import files, grids
+from topwork.finetune.data.readers.files import MAX_CELL_CHARACTERS, MAX_LINE_BYTES, File
 from topwork.finetune.data.readers.grids import Broken, Grid, Record
 from topwork.finetune.data.streams import Stream
 
@@ -39,14 +34,13 @@ def read(file: File) -> Stream:
     """Every cell stays text, as typed."""
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     _check_lines(file)
-    text = Text(file)
-    with text.opened() as lines:
+    with file.opened() as lines:
         top = lines.readlines(CHARACTERS_SAMPLED)
     if not any(line.strip(SEPARATORS + " \r\n") for line in top):
         raise InputError(f"{file.name} is empty. It needs a header and at least one row.")
     layout = _layout(top, file)
-    check_width(file.name, len(layout.header.cells))
-    grid = _grid(text, layout, hold=not file.is_streamed)
+    files.check_width(file.name, len(layout.header.cells))
+    grid = _grid(file, layout)
     if grid.faults and (not file.is_streamed or grid.faults > max(1, grid.rows / 2)):
         raise InputError(
             f"{file.name} is damaged: {grid.first_fault}. A cell that holds the separator, a quote "
@@ -85,16 +79,16 @@ def _sample(lines: list[str], separator: str) -> Iterator[Record]:
     return map(Record._make, takewhile(lambda each: not isinstance(each[1], Broken), records))
 
 
-def _grid(text: Text, layout: Layout, *, hold: bool) -> Grid:
+def _grid(file: File, layout: Layout) -> Grid:
     """Read quotes as CSV defines them, or as ordinary characters where only that makes sense."""
 
     def records(quotes: bool) -> Iterator[tuple[int, list[str]]]:
         above, separator = layout.header.line - 1, layout.separator
-        with text.opened() as lines:
+        with file.opened() as lines:
             yield from _records(lines, separator, above, quotes=quotes, spaced=layout.is_spaced)
 
     def grid(quotes: bool, patterns: list[str]) -> Grid:
-        header = Record._make(next(records(quotes)))
+        header, hold = Record._make(next(records(quotes))), not file.is_streamed
         return Grid(header, lambda: islice(records(quotes), 1, None), hold=hold, patterns=patterns)
 
     # In a plain TSV, two stray quotes can pass for one cell that swallows the rows between them.
@@ -133,15 +127,10 @@ def _records(
             yield each
 
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    parse = partial(csv.reader, delimiter=separator, strict=strict, skipinitialspace=spaced)
     while True:
         try:
-            for cells in csv.reader(
-                remembered(),
-                delimiter=separator,
-                quoting=quoting,
-                strict=strict,
-                skipinitialspace=spaced,
-            ):
+            for cells in parse(remembered(), quoting=quoting):
                 yield line, cells
                 line += len(taken)
                 taken.clear()

@@ -132,9 +132,8 @@ class Grid:
     def _survey(self, body: Body) -> None:
         self.rows += len(body.lines)
         if body.lines:
-            self._last = Record(
-                body.lines[-1], [column[-1].as_py() for column in body.table.columns]
-            )
+            cells = [column[-1].as_py() for column in body.table.columns]
+            self._last = Record(body.lines[-1], cells)
         self.faults += len(body.faults)
         self.first_fault = self.first_fault or next(iter(body.faults.values()), None)
         self._empty_rows += len(body.empty_lines)
@@ -143,9 +142,8 @@ class Grid:
             if place not in self._used and pc.any(pc.not_equal(column, "")).as_py():
                 self._used.add(place)
             for pattern in self.matches:
-                self.matches[pattern] += (
-                    pc.sum(pc.match_substring_regex(column, pattern)).as_py() or 0
-                )
+                matching = pc.match_substring_regex(column, pattern)
+                self.matches[pattern] += pc.sum(matching, min_count=0).as_py()
 
     def _ends_in_a_total(self) -> bool:
         if self.rows < 3 or not any(TOTAL.fullmatch(cell.strip()) for cell in self._last.cells):

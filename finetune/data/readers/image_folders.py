@@ -16,16 +16,9 @@ from topwork.finetune.data.examples import Examples
 from topwork.finetune.data.images import IMAGE, Cell, cell_of
 
 PART_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "dev": "validation",
-    "eval": "validation",
-    "test": "test",
-    "holdout": "test",
-    "testing": "test",
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
+    **dict.fromkeys(["test", "holdout", "testing"], "test"),
 }
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
 DOCUMENT_ENDINGS = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".pdf", ".parquet")
@@ -54,16 +47,10 @@ def read_image(path: Path) -> Examples:
     return _examples(str(path), {shown(Path(path.name)): cell_of(path)}, [])
 
 
-def read_zip(path: Path) -> Examples:
+def read_zip(path: Path, members: list[zipfile.ZipInfo]) -> Examples:
     """Members are read in place. Nothing is unpacked to disk."""
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    archive_cell = cell_of(path)
-    files: dict[str, Cell] = {
-        member_path(member): archive_cell | {"member": member.filename}
-        for member in members
-        if not member.is_dir()
-    }
+    archive = cell_of(path)
+    files = {member_path(m): archive | {"member": m.filename} for m in members if not m.is_dir()}
     return _examples(str(path), files, [member_path(m) for m in members if m.is_dir()])
 
 

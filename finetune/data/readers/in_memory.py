@@ -42,10 +42,8 @@ def as_table(data: Any, inputs: Mapping[str, Kind]) -> Any:
     is_image = kind == "image" and isinstance(data, np.ndarray) and is_one_image(data)
     if isinstance(data, str | bytes) or is_image:
         raise InputError("Give a list of inputs, even of one, or a pathlib.Path to read from.")
-    is_table = (
-        isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "column_names")
-    )
-    if is_table or not isinstance(data, Iterable):
+    is_table = hasattr(data, "columns") or hasattr(data, "column_names")
+    if is_table or isinstance(data, Mapping) or not isinstance(data, Iterable):
         return data
     items = data.to_pylist() if isinstance(data, pa.Array | pa.ChunkedArray) else list(data)
     are_rows = bool(items) and all(isinstance(item, Mapping) for item in items)

@@ -12,7 +12,7 @@ from topwork.finetune.core.errors import InputError, quoted
 from topwork.finetune.data.cells import JSON, as_json, column_of
 from topwork.finetune.data.examples import Examples
 from topwork.finetune.data.readers import in_memory
-from topwork.finetune.data.readers.files import File, Text, check_width
+from topwork.finetune.data.readers.files import File, check_width
 from topwork.finetune.data.streams import CHUNK_BYTES, CHUNK_ROWS, Stream
 
 ROW = '{"text": "...", "label": "..."}'
@@ -30,7 +30,7 @@ class Record(NamedTuple):
 
 
 def read(file: File) -> Stream:
-    records = _records(file, Text(file))
+    records = _records(file)
     if file.is_streamed:
         return _streamed(file, records)
     whole = []
@@ -45,29 +45,28 @@ def read(file: File) -> Stream:
     return Stream.of(Examples.of(file.name, table, [record.place for record in whole]))
 
 
-def _records(file: File, text: Text) -> Callable[[], Iterator[Record]]:
+def _records(file: File) -> Callable[[], Iterator[Record]]:
     """People give each form either ending, so the content decides."""
-    with text.opened() as stream:
+    with file.opened() as stream:
         first = stream.read(BLOCK).lstrip().partition("\n")[0].strip()
     if not first:
         raise InputError(f"{file.name} is empty. It needs at least one row.")
     says_lines = file.path.suffix.lower() != ".json"
-    if first[0] == "[" and not (says_lines and first.endswith("]") and _has_a_row(text)):
-        return lambda: _of_array(file, text)
-    lines = list(islice(_by_line(text), 2))
+    if first[0] == "[" and not (says_lines and first.endswith("]") and _has_a_row(file)):
+        return lambda: _of_array(file)
+    lines = list(islice(_by_line(file), 2))
     if (lines[1:] and not lines[0].fault) or (says_lines and lines[0].fault and first != "{"):
-        return lambda: _by_line(text)
-    with text.opened() as stream:
-        rows = _of_object(file, stream.read())
+        return lambda: _by_line(file)
+    rows = _of_object(file)
     return lambda: (Record(f"row {n}", _trimmed(row)) for n, row in enumerate(rows, start=1))
 
 
-def _has_a_row(text: Text) -> bool:
-    return any(not record.fault for record in islice(_by_line(text), LINES_TRIED))
+def _has_a_row(file: File) -> bool:
+    return any(not record.fault for record in islice(_by_line(file), LINES_TRIED))
 
 
-def _by_line(text: Text) -> Iterator[Record]:
-    with text.opened() as lines:
+def _by_line(file: File) -> Iterator[Record]:
+    with file.opened() as lines:
         for number, line in enumerate(lines, start=1):
             if not line.strip():
                 continue
@@ -84,10 +83,10 @@ def _by_line(text: Text) -> Iterator[Record]:
                 yield Record(place, {}, fault=f"{place} is not a JSON object")
 
 
-def _of_array(file: File, text: Text) -> Iterator[Record]:
+def _of_array(file: File) -> Iterator[Record]:
     """One row at a time, since the standard library parses only whole values."""
     decode, number = json.JSONDecoder().raw_decode, 0
-    with text.opened() as stream:
+    with file.opened() as stream:
         held = stream.read(BLOCK)
         start, lines_before = held.index("[") + 1, 0
         while True:
@@ -117,7 +116,9 @@ def _of_array(file: File, text: Text) -> Iterator[Record]:
             raise InputError(f"{file.name} goes on after its array of rows. Keep one array.")
 
 
-def _of_object(file: File, text: str) -> list[dict[str, Any]]:
+def _of_object(file: File) -> list[dict[str, Any]]:
+    with file.opened() as stream:
+        text = stream.read()
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:

@@ -1,7 +1,6 @@
 """One `read` for every source of rows."""
 
 import os
-import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -84,7 +83,7 @@ def _open(
     file = File(path, str(path), expected, is_streamed=is_streamed, encoding=encoding)
     with _explaining_faults(file.name):
         if isinstance(data, Paths):
-            found = _read_matches(file._replace(name=listed(data, 2)), data)
+            found = _read_matches(replace(file, name=listed(data, 2)), data)
         elif not path.exists() and (matches := glob(str(path), recursive=True)):  # noqa: PTH207
             found = _read_matches(file, sorted(matches, key=shards.in_order))
         else:
@@ -101,7 +100,7 @@ def _existing(file: File) -> File:
     path = file.path
     if not path.exists() and "#" in path.name:
         name, _, sheet = path.name.rpartition("#")
-        file = file._replace(path=(path := path.with_name(name)), sheet=sheet)
+        file = replace(file, path=(path := path.with_name(name)), sheet=sheet)
     if not path.exists():
         nearby = [str(other) for other in path.parent.glob("*")]
         hint = suggestion(str(path), nearby) or " Check the path."
@@ -115,9 +114,8 @@ def _explaining_faults(name: str) -> Iterator[None]:
         yield
     except (OSError, UnicodeError, pa.ArrowException, *archives.FAULTS) as error:
         if is_disk_full(error):
-            raise OSError(
-                f"There is no room to unpack {name}. Make some, or set TMPDIR."
-            ) from error
+            message = f"There is no room to unpack {name}. Make some, or set TMPDIR."
+            raise OSError(message) from error
         raise InputError(
             f"{name} cannot be read ({first_line(error)}). Check the file and its permissions."
         ) from error
@@ -145,10 +143,9 @@ def _read_file(file: File) -> Stream:
     if ending in archives.OPENERS:
         return _from(file, _read_file(archives.decompressed(file)))
     if ending == ".zip":
-        with zipfile.ZipFile(file.path) as archive:
-            if not _tables_among(archive.namelist(), file):
-                archives.check_size(file, sum(member.file_size for member in archive.infolist()))
-                return Stream.of(image_folders.read_zip(file.path))
+        members = archives.zip_members(file)
+        if not _tables_among([member.filename for member in members], file):
+            return Stream.of(image_folders.read_zip(file.path, members))
     if ending in (".zip", ".tar"):
         return _read_folder(archives.unpacked(file))
     if ending not in TABLE_READERS:
@@ -174,7 +171,7 @@ def _read_folder(folder: File) -> Stream:
 
 def _read_matches(source: File, names: Sequence[str]) -> Stream:
     """As a folder that held only these. Every file that is named is read, in this order."""
-    paths = [_existing(source._replace(path=Path(name))).path for name in names]
+    paths = [_existing(replace(source, path=Path(name))).path for name in names]
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
     files: dict[str, Path] = {}
     for path in paths:
@@ -202,7 +199,7 @@ def _read_files(
     if empty := sorted(set(tables) - set(filled)):
         notice(f"Skipped {counted(len(empty), 'empty file')} of {source.name} ({listed(empty)}).")
     read = {
-        path: _read_file(source._replace(path=files[path], name=f"{home}/{path}"))
+        path: _read_file(replace(source, path=files[path], name=f"{home}/{path}"))
         for path in filled
     }
     if source.is_streamed:
@@ -213,19 +210,16 @@ def _read_files(
 def _tables_among(paths: Collection[str], source: File) -> list[str]:
     """Beside images, tables are only notes, unless one of them is all that could give labels."""
     paths = [path for path in paths if not image_folders.is_clutter(path)]
-    albums = {path.rpartition("/")[0] for path in paths if path.lower().endswith(images.ENDINGS)}
-
-    def is_table(path: PurePath) -> bool:
-        ending = (PurePath(path.stem) if path.suffix in archives.OPENERS else path).suffix
-        return (
-            ending in TABLE_READERS and ending != ".txt" and not path.name.startswith(("_", "~$"))
-        )
-
-    tables = [
-        p for p in paths if not p.lower().endswith(images.ENDINGS) and is_table(PurePath(p.lower()))
-    ]
+    pictures = {path for path in paths if path.lower().endswith(images.ENDINGS)}
+    albums = {path.rpartition("/")[0] for path in pictures}
+    tables = [path for path in paths if path not in pictures and _is_table(PurePath(path.lower()))]
     gives_labels = len(albums) == len(tables) == 1 and not source.is_streamed
     return sorted(tables, key=shards.in_order) if gives_labels or not albums else []
+
+
+def _is_table(path: PurePath) -> bool:
+    ending = (PurePath(path.stem) if path.suffix in archives.OPENERS else path).suffix
+    return ending in TABLE_READERS and ending != ".txt" and not path.name.startswith(("_", "~$"))
 
 
 def _checked(examples: Examples, expected: Collection[str], is_streamed: bool) -> Examples:

@@ -91,9 +91,9 @@ def _records(sheet: pa.RecordBatch) -> Iterator[Record]:
 
 def _check_extent(file: File) -> None:
     """The reader sets room aside for every cell up to the farthest filled one."""
+    names = [member.filename for member in archives.zip_members(file)]
     with zipfile.ZipFile(file.path) as archive:
-        archives.check_size(file, sum(member.file_size for member in archive.infolist()))
-        for name in filter(re.compile(r"worksheets/[^/]+\.xml").search, archive.namelist()):
+        for name in filter(re.compile(r"worksheets/[^/]+\.xml").search, names):
             columns, rows = {b"A"}, 0
             for cell in FILLED_CELL.finditer(archive.read(name)):
                 columns.add(cell[1])
