@@ -59,11 +59,8 @@ _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=(
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    token = _listeners.set((*_listeners.get(), listener))
-    try:
+    with _listeners.set((*_listeners.get(), listener)):
         yield
-    finally:
-        _listeners.reset(token)
 
 
 @contextmanager
@@ -87,11 +84,8 @@ def without_notices() -> Iterator[None]:
         for listener in () if isinstance(event, Notice) else listeners:
             listener(event)
 
-    token = _listeners.set((pass_on,))
-    try:
+    with _listeners.set((pass_on,)):
         yield
-    finally:
-        _listeners.reset(token)
 
 
 def emit(event: Event) -> None:

@@ -21,6 +21,7 @@ MISSING_WORDS = (
 YES = ("yes", "y", "true", "t", "1", "1.0")
 NO = ("no", "n", "false", "f", "0", "0.0")
 ANSWERS = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
+BINARY = (pa.binary(), pa.large_binary())
 JSON = pa.json_()
 """The type of a column whose values have no one type of Arrow's."""
 

@@ -4,7 +4,8 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -103,9 +104,7 @@ class Examples:
             table,
             pa.chunked_array([pa.repeat(name, count)]),
             pa.chunked_array([places or [f"row {row + 1}" for row in range(count)]], pa.string()),
-            np.array([part or "" for part in parts], object)
-            if parts
-            else np.full(count, "", object),
+            np.array([part or "" for part in parts] if parts else [""] * count, object),
             pa.chunked_array([pa.nulls(count, pa.string())]),
         )
 
@@ -121,7 +120,8 @@ class Examples:
     @property
     def _arrays(self) -> dict[str, Any]:
         kinds = np.ndarray | pa.ChunkedArray | pa.Table
-        return {name: value for name, value in vars(self).items() if isinstance(value, kinds)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, kinds)}
 
     @property
     def is_held_out(self) -> np.ndarray:
@@ -131,9 +131,8 @@ class Examples:
     @property
     def is_folder(self) -> bool:
         """Whether these are images from folders, whose columns the user did not name."""
-        return bool(self.table.column_names == ["path", "image", "label"]) and (
-            self.table["path"].equals(self.places)
-        )
+        has_the_columns = self.table.column_names == ["path", "image", "label"]
+        return bool(has_the_columns and self.table["path"].equals(self.places))
 
     @property
     def faults(self) -> dict[int, str]:
@@ -142,8 +141,7 @@ class Examples:
 
     def shown[T](self, find: Callable[[Examples, str], T | None], column: str) -> T | None:
         """How a column is written, which must not depend on where a chunk begins and ends."""
-        found: T | None = self.first_found(find, column) if self.first_found else find(self, column)
-        return found
+        return self.first_found(find, column) if self.first_found else find(self, column)
 
     def take(self, rows: Rows | slice) -> Self:
         def some(array: Any) -> Any:
@@ -181,9 +179,8 @@ class Examples:
     def where(self, rows: Sequence[int] | Rows) -> str:
         """Name some rows for a message: "lines 7, 19, 40"."""
         places: list[str] = self.places.take(np.asarray(rows)).to_pylist()
-        if (sources := self.sources.take(np.asarray(rows)).to_pylist()) != [self.name] * len(
-            places
-        ):
+        sources = self.sources.take(np.asarray(rows)).to_pylist()
+        if set(sources) - {self.name}:
             if len(set(sources)) == 1:
                 return f"{replace(self, name=sources[0]).where(rows)} of {sources[0]}"
             return listed(map(" of ".join, zip(places, sources, strict=True)), 3)
@@ -224,7 +221,7 @@ class LabelledExamples(Examples):
     clusters: np.ndarray
     """Rows with the same number count as one draw in an interval."""
 
-    @property
+    @cached_property
     def labels(self) -> np.ndarray:
         return np.asarray(self.label_column.to_numpy())
 

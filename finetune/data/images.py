@@ -21,6 +21,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from topwork.finetune.core import sandbox
 from topwork.finetune.core.errors import InputError, first_line
+from topwork.finetune.data.cells import BINARY
 
 Cell = dict[str, bytes | str | None]
 
@@ -70,8 +71,8 @@ def holds_images(column: pa.ChunkedArray) -> bool:
     if kind == IMAGE:
         return True
     if pa.types.is_struct(kind):
-        return "bytes" in kind.names and _is_binary(kind.field("bytes").type)
-    if not _is_binary(kind):
+        return "bytes" in kind.names and kind.field("bytes").type in BINARY
+    if kind not in BINARY:
         return False
     # Some Parquet writers store text as bytes too.
     sample = as_cells(column.drop_null()[:20])
@@ -81,7 +82,7 @@ def holds_images(column: pa.ChunkedArray) -> bool:
 def as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if column.type == IMAGE:
         return column
-    if not (pa.types.is_struct(column.type) or _is_binary(column.type)):
+    if not (pa.types.is_struct(column.type) or column.type in BINARY):
         raise InputError(f"A column of {column.type} cannot hold images. Give paths or bytes.")
     data = pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column
     nothing = [pa.nulls(len(column), IMAGE.field(name).type) for name in ("file", "member")]
@@ -148,9 +149,8 @@ def checksums(cells: pa.ChunkedArray) -> list[object]:
     if len(archives) == 1 and not members.null_count:
         (archive,) = archives.values()
         with suppress(KeyError):
-            return [
-                (each.CRC, each.file_size) for each in map(archive.getinfo, members.to_pylist())
-            ]
+            found = map(archive.getinfo, members.to_pylist())
+            return [(each.CRC, each.file_size) for each in found]
     return list(map_files(lambda file: hashlib.sha256(file).digest(), cells))
 
 
@@ -209,20 +209,13 @@ def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
 def _file_bytes(cell: Cell, archives: dict[bytes, zipfile.ZipFile]) -> bytes:
     data, file, member = cell.get("bytes"), cell.get("file"), cell.get("member")
     if isinstance(file, bytes):
-        if not (file in archives or sandbox.allows(Path(os.fsdecode(file)))):
+        path = Path(os.fsdecode(file))
+        if not (file in archives or sandbox.allows(path)):
             raise ValueError("its path leads outside the upload")
-        with (
-            archives[file].open(str(member))
-            if member
-            else Path(os.fsdecode(file)).open("rb") as stream
-        ):
+        with archives[file].open(str(member)) if member else path.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
     if not isinstance(data, bytes) or not data:
         raise ValueError("the image is empty")
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
     return data
-
-
-def _is_binary(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))

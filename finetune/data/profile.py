@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -37,9 +38,8 @@ class Trait(NamedTuple):
 
     def __str__(self) -> str:
         if self.measure:
-            return (
-                f'the {self.measure} of "{self.column}" is under about {roughly(float(self.value))}'
-            )
+            limit = roughly(float(self.value))
+            return f'the {self.measure} of "{self.column}" is under about {limit}'
         return f'"{self.column}" ' + (f"has {cited(self.value)}" if self.value else "is empty")
 
 
@@ -57,6 +57,10 @@ class Shift(NamedTuple):
     trait: Trait
     before: float
     now: float
+
+    @property
+    def size(self) -> float:
+        return abs(self.before - self.now)
 
     def __str__(self) -> str:
         return f"{self.trait} in {self.now:.0%}, against {self.before:.0%}"
@@ -88,15 +92,9 @@ class DataProfile:
         now = np.array([observed[trait.column].count(trait) for trait in self.counts])
         drawn = hypergeom(self.rows + rows, before + now, rows)
         chances = 2 * np.minimum(drawn.cdf(now), drawn.sf(now - 1)) * len(self.counts)
-        found = sorted(
-            (
-                Shift(trait, old / self.rows, new / rows)
-                for trait, old, new, chance in zip(self.counts, before, now, chances, strict=True)
-                if chance < FALSE_ALARMS and abs(old / self.rows - new / rows) >= MIN_CHANGE
-            ),
-            key=lambda shift: abs(shift.before - shift.now),
-        )
-        largest = {shift.trait.column: shift for shift in found}
+        every = map(Shift, self.counts, before / self.rows, now / rows, strict=True)
+        found = sorted(compress(every, chances < FALSE_ALARMS), key=lambda shift: shift.size)
+        largest = {shift.trait.column: shift for shift in found if shift.size >= MIN_CHANGE}
         return sorted(largest.values(), key=found.index, reverse=True)
 
     def save(self, folder: Path) -> None:
@@ -158,8 +156,6 @@ def _traits(name: str, column: Observed) -> list[Trait]:
     traits = [Trait(name, None, t) for t, rows in common if rows >= MIN_ROWS_OF_A_TOKEN or not t]
     for measure, values in column.measures.items():
         if len(known := values[~np.isnan(values)]):
-            cuts = np.append(
-                np.quantile(known, np.linspace(0, 0.9, 10)), np.nextafter(known.max(), np.inf)
-            )
+            cuts = [*np.quantile(known, np.linspace(0, 0.9, 10)), np.nextafter(known.max(), np.inf)]
             traits += [Trait(name, measure, float(cut)) for cut in np.unique(cuts)]
     return traits

@@ -89,10 +89,9 @@ def unlabelled_inputs(source: Examples, roles: Roles, held_out: LabelledExamples
     ours = _key_hashes(contents), *_groups(source, roles)
     theirs = held_out.content_hashes, held_out.groups, held_out.path_groups
     shared = [np.isin(a, b) & (a != NO_HASH) for a, b in zip(ours, theirs, strict=True)]
-    is_related = np.any(shared, axis=0)
     faults = {
         "no readable input": is_broken | selection.is_blank,
-        "a copy or a group among the held-out rows": is_related,
+        "a copy or a group among the held-out rows": np.any(shared, axis=0),
     }
     for fault, mask in faults.items():
         if len(rows := np.flatnonzero(mask)):
@@ -115,9 +114,8 @@ def _key_hashes(keys: pa.Array) -> np.ndarray:
     """An empty key has no hash."""
     encoded = keys.dictionary_encode()
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-    return np.asarray(
-        np.where(distinct == "", NO_HASH, copies.hashed(distinct + "\0"))[encoded.indices]
-    )
+    hashes = np.where(distinct == "", NO_HASH, copies.hashed(distinct + "\0"))
+    return hashes[encoded.indices]
 
 
 def _row_hashes(contents: pa.Array, sides: list[pa.ChunkedArray]) -> np.ndarray:

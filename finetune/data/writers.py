@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from topwork.finetune.core.atomic import drafted
 from topwork.finetune.core.errors import InputError, listed
-from topwork.finetune.data.cells import as_text, is_string, values_of
+from topwork.finetune.data.cells import BINARY, as_text, is_string, values_of
 
 ROWS_AT_ONCE = 2_048
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].|[\t\r]", re.DOTALL)
@@ -118,7 +118,7 @@ def _without_bytes(schema: pa.Schema) -> list[str]:
 
 def _holds_bytes(kind: pa.DataType) -> bool:
     inner = (kind.field(place).type for place in range(kind.num_fields))
-    return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, inner))
+    return kind in BINARY or any(map(_holds_bytes, inner))
 
 
 def _finite(value: object) -> object:

@@ -57,15 +57,12 @@ def count_terms(tokenizer: Tokenizer, table: pa.Table, budget: Budget = UNLIMITE
     terms = np.unique(np.concatenate([chunk.terms for chunk in chunks]))
 
     def widened(chunk: TermCounts) -> sparse.csr_array:
-        counts = chunk.counts
+        counts, shape = chunk.counts, (chunk.counts.shape[0], len(terms))
         columns = np.searchsorted(terms, chunk.terms).astype(np.int32)[counts.indices]
-        return sparse.csr_array(
-            (counts.data, columns, counts.indptr), (counts.shape[0], len(terms))
-        )
+        return sparse.csr_array((counts.data, columns, counts.indptr), shape)
 
-    return TermCounts(
-        terms, sparse.vstack(list(map(widened, chunks)), format="csr"), chunks[0].sides
-    )
+    counts = sparse.vstack(list(map(widened, chunks)), format="csr")
+    return TermCounts(terms, counts, chunks[0].sides)
 
 
 def _count_some(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
@@ -81,9 +78,8 @@ def _count_some(tokenizer: Tokenizer, table: pa.Table) -> TermCounts:
     terms, columns = np.unique(np.concatenate([ids, pairs]), return_inverse=True)
     places = np.concatenate([rows, rows[1:][adjacent]]), columns.astype(np.int32)
     ones = np.ones(len(columns), np.float32)
-    return TermCounts(
-        terms, sparse.csr_array((ones, places), shape=(len(lengths), len(terms))), sides
-    )
+    counts = sparse.csr_array((ones, places), shape=(len(lengths), len(terms)))
+    return TermCounts(terms, counts, sides)
 
 
 @dataclass(frozen=True)
@@ -100,9 +96,8 @@ class BagPreprocessor(Preprocessor):
         texts_with = np.bincount(counted.counts[texts].indices, minlength=len(counted.terms))
         is_pair = counted.terms >= TOKENS
         kept = np.flatnonzero(texts_with > is_pair)  # A pair must occur in two texts.
-        kept = np.sort(
-            kept[np.argsort(-texts_with[kept], kind="stable")[: MAX_TERMS // counted.sides]]
-        )
+        commonest = np.argsort(-texts_with[kept], kind="stable")[: MAX_TERMS // counted.sides]
+        kept = np.sort(kept[commonest])
         rarity = np.log((1 + len(texts)) / (1 + texts_with[kept])) + 1
         weights = rarity * np.where(is_pair[kept], PAIR_WEIGHT, 1)
         return cls(tokenizer, counted.terms[kept], weights.astype(np.float32))

@@ -17,16 +17,8 @@ from topwork.finetune.encoding.pixels import GridPreprocessor, ImagePreprocessor
 from topwork.finetune.encoding.tables import TablePreprocessor
 from topwork.finetune.encoding.tokens import TextPreprocessor
 
-PARTS: dict[str, type[Preprocessor]] = {
-    part.kind: part
-    for part in (
-        BagPreprocessor,
-        GridPreprocessor,
-        ImagePreprocessor,
-        TablePreprocessor,
-        TextPreprocessor,
-    )
-}
+PARTS = (BagPreprocessor, GridPreprocessor, ImagePreprocessor, TablePreprocessor, TextPreprocessor)
+KINDS: dict[str, type[Preprocessor]] = {part.kind: part for part in PARTS}
 SPREADS: dict[Modality, float] = {"text": 1.0, "image": 1.0, "table": 0.5}
 """How far each part of a stacked row typically lies from that part's mean."""
 MID_GREY = 0.5
@@ -94,11 +86,9 @@ class RowPreprocessor(Preprocessor):
             modality: part.encode(table.select(self.columns[modality]), budget)
             for modality, part in self.parts.items()
         }
-        return (
-            MultiModalInputs(parts)
-            if self.scaling is None
-            else ConcatenatedInputs(parts, self.scaling)
-        )
+        if self.scaling is None:
+            return MultiModalInputs(parts)
+        return ConcatenatedInputs(parts, self.scaling)
 
     def save(self, folder: Path) -> Settings:
         parts = {
@@ -109,7 +99,7 @@ class RowPreprocessor(Preprocessor):
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
         parts = {
-            name: PARTS[part.pop("kind")].load(folder, part)
+            name: KINDS[part.pop("kind")].load(folder, part)
             for name, part in settings["parts"].items()
         }
         return cls(parts, settings["columns"], settings["scaling"])
@@ -117,20 +107,16 @@ class RowPreprocessor(Preprocessor):
 
 def balanced(parts: Mapping[Modality, Inputs], train: Rows) -> dict[Modality, Sequence[float]]:
     """A scaling under which no part drowns another for having more features, or larger ones."""
-    return {
-        modality: (
-            MID_GREY * (modality == "image"),
-            SPREADS[modality] / max(spread_of(part, train), 0.03),
-        )
-        for modality, part in parts.items()
-        if len(parts) > 1
-    }
+    scaling: dict[Modality, Sequence[float]] = {}
+    for modality, part in parts.items() if len(parts) > 1 else ():
+        offset = MID_GREY if modality == "image" else 0.0
+        scaling[modality] = offset, SPREADS[modality] / max(spread_of(part, train), 0.03)
+    return scaling
 
 
 def spread_of(inputs: Inputs, rows: Rows) -> float:
     """How far a row typically lies from the mean one."""
-    sample = sparse.csr_array(inputs.batch(rows[:: len(rows) // ROWS_TO_SCALE_BY + 1])).astype(
-        float
-    )
+    some = rows[:: len(rows) // ROWS_TO_SCALE_BY + 1]
+    sample = sparse.csr_array(inputs.batch(some)).astype(float)
     variance = sample.power(2).sum() / sample.shape[0] - (sample.mean(axis=0) ** 2).sum()
     return float(np.sqrt(variance)) if variance > 1e-9 else 0.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import combinations_with_replacement, islice
+from itertools import chain, combinations_with_replacement, islice
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -46,10 +46,8 @@ class Scale:
     def features(self, values: np.ndarray) -> list[np.ndarray]:
         """A missing value is the mean, and a flag."""
         scores = np.nan_to_num((values - self.centre) / (self.spread or np.inf))
-        excess, room = (
-            (np.abs(scores) - SOFT_CLIP_FROM).clip(0, 1e12),
-            SOFT_CLIP_TO - SOFT_CLIP_FROM,
-        )
+        excess = (np.abs(scores) - SOFT_CLIP_FROM).clip(0, 1e12)
+        room = SOFT_CLIP_TO - SOFT_CLIP_FROM
         sizes = np.minimum(np.abs(scores), SOFT_CLIP_FROM) + room * excess / (room + excess)
         clipped = np.copysign(sizes, scores).astype(np.float32)
         return [clipped, np.isnan(values)] if self.has_gaps else [clipped]
@@ -71,9 +69,7 @@ class TablePreprocessor(Preprocessor):
 
     def encode(self, table: pa.Table, budget: Budget = UNLIMITED) -> Inputs:
         numbers, names = _simple_columns(table)
-        scaled = [
-            f for s, values in zip(self.scales, numbers, strict=True) for f in s.features(values)
-        ]
+        scaled = list(chain.from_iterable(map(Scale.features, self.scales, numbers, strict=True)))
         scaled += self._polynomial_terms(table)
         dense = np.array(scaled, np.float32).reshape(len(scaled), len(table)).T
         one_hot = self._one_hot(names, len(table))
@@ -86,11 +82,8 @@ class TablePreprocessor(Preprocessor):
 
     @classmethod
     def load(cls, folder: Path, settings: Settings) -> Self:
-        return cls(
-            [Scale(**scale) for scale in settings["scales"]],
-            settings["categories"],
-            settings.get("degree", 1),
-        )
+        scales = [Scale(**scale) for scale in settings["scales"]]
+        return cls(scales, settings["categories"], settings.get("degree", 1))
 
     def _polynomial_terms(self, table: pa.Table) -> Iterator[np.ndarray]:
         """Of the standardised numbers. The parts of a date have none."""
@@ -108,10 +101,8 @@ class TablePreprocessor(Preprocessor):
     def _one_hot(self, names: list[pa.ChunkedArray], rows: int) -> sparse.csr_array:
         places, width = np.empty((rows, len(names)), np.int32), 0
         for number, (known, column) in enumerate(zip(self.categories, names, strict=True)):
-            found = pc.index_in(
-                _spelt_as(known, column), pa.array(known, pa.large_string())
-            ).fill_null(len(known))
-            places[:, number] = width + found.to_numpy()
+            found = pc.index_in(_spelt_as(known, column), pa.array(known, pa.large_string()))
+            places[:, number] = width + found.fill_null(len(known)).to_numpy()
             width += len(known) + 1
         parts = np.ones(places.size, np.float32), places.ravel(), np.arange(rows + 1) * len(names)
         return sparse.csr_array(parts, shape=(rows, width))

@@ -8,17 +8,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import pyarrow as pa
+import tiktoken
 import tokenizers
 
 from topwork.finetune.core import hub
 from topwork.finetune.core.budget import Budget, downloading
 from topwork.finetune.core.errors import InputError, listed
-
-if TYPE_CHECKING:
-    import tiktoken
 
 DOWNLOAD_SECONDS = 120
 GPT2_REPOSITORY = "openai-community/gpt2"
@@ -60,8 +58,6 @@ class TiktokenTokenizer:
     FILE = "tiktoken.json"
 
     def __init__(self, name: str, pattern: str, ranks: dict[bytes, int]) -> None:
-        import tiktoken
-
         self._name, self._pattern, self._ranks = name, pattern, ranks
         self._encoding = tiktoken.Encoding(
             name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
@@ -70,8 +66,6 @@ class TiktokenTokenizer:
     @classmethod
     def named(cls, name: str) -> Self:
         """The encoding with this name, or the one that the model with this name uses."""
-        import tiktoken
-
         known = tiktoken.list_encoding_names()
         encoding_name = name.lower()
         with suppress(KeyError):
@@ -140,8 +134,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def _download(name: str) -> tiktoken.Encoding:
     """tiktoken downloads with no time-out, so it does so in a thread that can be left behind."""
-    import tiktoken
-
     if hub.is_offline() and "TIKTOKEN_CACHE_DIR" not in os.environ:
         raise InputError(
             f'The tiktoken vocabulary "{name}" is not on this machine, and HF_HUB_OFFLINE is set. '

@@ -76,9 +76,8 @@ def examine(name: str, sample: pa.ChunkedArray, rows: int) -> ColumnType:
 
 def is_row_index(name: str, table: pa.Table) -> bool:
     """Whole numbers with no heading of their own. In a file sorted by label, they give it away."""
-    is_unnamed = (
-        name == table.column_names[0] == "column 1" and "column 2" not in table.schema.names
-    )
+    headings = table.column_names
+    is_unnamed = name == headings[0] == "column 1" and "column 2" not in headings
     if not (is_unnamed or NAME_OF_AN_INDEX.fullmatch(name)):
         return False
     values, is_unreadable = numbers.parse(table[name])
@@ -92,9 +91,8 @@ def are_codes(cells: Collection[str]) -> bool:
 
 
 def _plain_kind(sample: pa.ChunkedArray, distinct: set[str]) -> Kind | None:
-    if _fits(
-        dates.DateParser().parse(sample), 0.02
-    ):  # Few numbers of eight digits are dates by chance.
+    # Few numbers of eight digits are dates by chance.
+    if _fits(dates.DateParser().parse(sample), 0.02):
         return "date"
     if are_codes(distinct) and max(map(len, distinct)) > 2:
         return None

@@ -196,10 +196,8 @@ def _usual(values: np.ndarray) -> str:
 
 
 def _is_typed(column: pa.ChunkedArray) -> bool:
-    return any(
-        test(column.type)
-        for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)
-    )
+    tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal
+    return any(test(column.type) for test in tests)
 
 
 def _as_cells(column: pa.ChunkedArray) -> pa.Array:

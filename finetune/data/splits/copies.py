@@ -42,9 +42,8 @@ def are_stock(examples: LabelledExamples) -> np.ndarray:
     own = contents if is_held_out.all() else contents[~is_held_out]
     values, counts = np.unique_counts(own[own != NO_HASH])
     usual = MAX_OVER_THE_MEDIAN * np.median(counts) if len(counts) > FEW_CONTENTS else 0
-    return np.isin(
-        contents, values[counts > max(MAX_COPIES, MAX_SHARE_OF_COPIES * len(own), usual)]
-    )
+    limit = max(MAX_COPIES, MAX_SHARE_OF_COPIES * len(own), usual)
+    return np.isin(contents, values[counts > limit])
 
 
 def keys_of(examples: LabelledExamples) -> np.ndarray:
@@ -100,12 +99,9 @@ class SeenRows:
     def matches(self, examples: LabelledExamples) -> np.ndarray:
         """For each of these rows, the one that it repeats, or NO_MATCH."""
         found = _index_in(self.hashes, examples.hashes)
-        others = (
-            (self.hashes, examples.exact_hashes),
-            (self.content_hashes, examples.content_hashes),
-        )
-        for known, hashes in others:
-            found = np.where(found == NO_MATCH, _index_in(known, hashes), found)
+        exact = _index_in(self.hashes, examples.exact_hashes)
+        for other in exact, _index_in(self.content_hashes, examples.content_hashes):
+            found = np.where(found == NO_MATCH, other, found)
         error = math.sqrt(self.chance * (1 / len(examples) + 2 / max(1, len(self.hashes))))
         is_chance = np.mean(found != NO_MATCH) <= self.chance + 3 * error
         return np.full_like(found, NO_MATCH) if is_chance else found

@@ -21,9 +21,8 @@ NOT_OF_THE_ROW = re.compile(
 
 
 def dates_of_rows(roles: Roles) -> list[str]:
-    return [
-        n for n, kind in roles.inputs.items() if kind == "date" and not NOT_OF_THE_ROW.search(n)
-    ]
+    dates = (name for name, kind in roles.inputs.items() if kind == "date")
+    return [name for name in dates if not NOT_OF_THE_ROW.search(name)]
 
 
 def drifting_column(table: pa.Table, roles: Roles, targets: np.ndarray) -> str | None:
@@ -47,12 +46,9 @@ def _gain(features: np.ndarray, targets: np.ndarray, times: np.ndarray) -> float
     from sklearn.ensemble import ExtraTreesRegressor
 
     def errors(train: np.ndarray, test: np.ndarray) -> np.ndarray:
-        trees = ExtraTreesRegressor(
-            30,
-            min_samples_leaf=2,
-            max_features=min(features.shape[1], MAX_FEATURES_A_SPLIT),
-            random_state=0,
-        ).fit(features[train], targets[train].squeeze())
+        tried = min(features.shape[1], MAX_FEATURES_A_SPLIT)
+        trees = ExtraTreesRegressor(30, min_samples_leaf=2, max_features=tried, random_state=0)
+        trees.fit(features[train], targets[train].squeeze())
         guesses = trees.predict(features[test]).reshape(len(test), -1)
         return np.asarray(((guesses - targets[test]) ** 2).sum(1))
 
