@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -71,11 +72,8 @@ def embed(
             return embedding.by_backbone(str(model), stream.head(), _names(input), hardware), stream
         if input:
             raise InputError("A model reads the columns that it learnt from. Leave out --input.")
-        work = embedding.by_model(
-            model
-            if isinstance(model, Model)
-            else loading.load(model, device=device, precision=precision)
-        )
+        load = partial(loading.load, device=device, precision=precision)
+        work = embedding.by_model(model if isinstance(model, Model) else load(model))
         return work, _stream(data, work.pipeline.roles.inputs, encoding)
 
     return _run(prepare, data, out, keep, devices, overwrite, quiet)
@@ -119,12 +117,9 @@ def _run(
 
 
 def _stream(data: object, inputs: Mapping[str, Kind], encoding: str | None) -> Stream:
-    is_place = isinstance(data, str | os.PathLike | sources.Paths)
-    return sources.stream(
-        data if is_place else in_memory.as_table(data, inputs),
-        inputs,
-        Recipe.from_options({"encoding": encoding}).encoding,
-    )
+    if not isinstance(data, str | os.PathLike | sources.Paths):
+        data = in_memory.as_table(data, inputs)
+    return sources.stream(data, inputs, Recipe.from_options({"encoding": encoding}).encoding)
 
 
 def _names(given: str | Sequence[str]) -> Sequence[str]:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -56,9 +55,8 @@ def by_backbone(name: str, head: Examples, inputs: Sequence[str], hardware: Hard
     sample = Examples.of(head.name, synthetic.cells(modality, list(roles.inputs), 2))
     features = Features(sample, roles, Recipe(backbone=name), replace(hardware, precision="fp32"))
     encoders, preprocessor, _ = features.pretrained(Split(*[np.arange(2)] * 3))
-    files = model_folder.checksums(
-        backbones.fetch(features.backbones.names[modality], weights=True)
-    )
+    folder = backbones.fetch(features.backbones.names[modality], weights=True)
+    files = model_folder.checksums(folder)
     return _work(roles, preprocessor, encoders, hardware, repr((name, files, len(roles.inputs))))
 
 
@@ -83,7 +81,7 @@ def _answer(outputs: Outputs) -> pa.Table:
 
 
 def _disagreement(exact: Tensor, rough: Tensor) -> str | None:
-    cosine = torch.mean(functional.cosine_similarity(exact, rough)).item()
+    cosine = functional.cosine_similarity(exact, rough).mean().item()
     if cosine < MIN_COSINE:
         return f"its embeddings have a mean cosine of {cosine:.3f} with fp32's, under {MIN_COSINE}"
     return None

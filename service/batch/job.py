@@ -72,12 +72,8 @@ class Job:
             raise InputError(f"--out {out} is a part of the input. Give another name.")
         identity = repr((self._identity, self._work.pipeline.hardware))
         try:
-            with (
-                nullcontext(self._in(shared))
-                if shared
-                else shards.kept_beside(out, identity) as kept,
-                writers.writing(out, self._no_rows.schema, kept.folder) as write,
-            ):
+            place = nullcontext(self._in(shared)) if shared else shards.kept_beside(out, identity)
+            with place as kept, writers.writing(out, self._no_rows.schema, kept.folder) as write:
                 return self._run(write, kept)
         except OSError as error:
             if not is_disk_full(error):

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
 from topwork.finetune.core.errors import printable
 from topwork.finetune.core.recipe import Recipe
 from topwork.service.cli.serving import require_extra
-from topwork.service.server.jobs import Job, Kind, PredictOptions
+from topwork.service.server.jobs import Job, PredictOptions
 from topwork.service.server.settings import DEFAULT_PORT
 
 if TYPE_CHECKING:
@@ -64,7 +64,9 @@ def submit(
     files = {"data": data, "test": test, "validation": validation, "unlabelled": unlabelled}
     options = recipe.model_dump(mode="json", exclude_unset=True) if recipe else {}
     options |= {"method": method} if method else {}
-    _submit(server, "fit" if method else "compare", files, options, None, key, follow)
+    given = {part: path for part, path in files.items() if path}
+    job = server.client().submit("fit" if method else "compare", given, options, None, key)
+    _announce(job, server, follow)
 
 
 @app.command
@@ -87,7 +89,7 @@ def predict(
         follow: Show its log until it ends.
     """
     given = options.model_dump(mode="json", exclude_unset=True) if options else {}
-    _submit(server, "predict", {"data": data}, given, model, key, follow)
+    _announce(server.client().submit("predict", {"data": data}, given, model, key), server, follow)
 
 
 @app.command(name="list")
@@ -156,17 +158,7 @@ def delete(job: str, /, *, server: Server = HERE) -> None:
     print(f"Deleted {job}.")
 
 
-def _submit(
-    server: Server,
-    kind: Kind,
-    files: dict[str, Any],
-    options: dict[str, Any],
-    model: str | None,
-    key: str | None,
-    follow: bool,
-) -> None:
-    given = {part: path for part, path in files.items() if path}
-    job = server.client().submit(kind, given, options, model, key)
+def _announce(job: Job, server: Server, follow: bool) -> None:
     print(job.id, flush=True)
     if follow and server.client().follow(job.id).status != "succeeded":
         raise SystemExit(1)
@@ -174,10 +166,8 @@ def _submit(
 
 def _line(job: Job) -> str:
     line = f"{job.id}  {job.created.astimezone():%Y-%m-%d %H:%M}  {job.kind:7}  {job.status:9}  "
-    stage = job.progress and job.progress.stage
-    share = (
-        f" {job.progress.done / job.progress.total:.0%}"
-        if job.progress and job.progress.total
-        else ""
-    )
-    return printable(line + job.data + (f"  ({stage}{share})" if stage else ""))
+    line += job.data
+    if (progress := job.progress) and progress.stage:
+        share = f" {progress.done / progress.total:.0%}" if progress.total else ""
+        line += f"  ({progress.stage}{share})"
+    return printable(line)

@@ -2,19 +2,17 @@
 
 import json
 import shutil
-from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
 
-import numpy as np
-import pyarrow as pa
 import torch
 
 from topwork.finetune.core.errors import InputError, listed, suggestion
 from topwork.finetune.core.hub import read_settings
 from topwork.finetune.data import synthetic
 from topwork.finetune.data.examples import Examples
+from topwork.finetune.models import graphs
 from topwork.finetune.models.model import Model
 from topwork.service.export import for_onnx, for_sentence_transformers, for_timm, parts
 
@@ -22,23 +20,10 @@ DESCRIPTION, DRAFT = "topwork.json", ".partial"
 ROWS_CHECKED = 16
 TOLERANCE, INT8_TOLERANCE = 0.01, 0.35
 """Of the difference, as a share of how far the outputs vary."""
-
-
-class Format(NamedTuple):
-    obstacle: Callable[[Model], str | None]
-    write: Callable[[Model, Path], dict[str, object]]
-    """It returns what a program must know to prepare the input."""
-    run: Callable[[Path, pa.ChunkedArray], np.ndarray]
-
-
-FORMATS = {
-    name: Format(module.obstacle, module.write, module.run)
-    for name, module in {
-        "sentence-transformers": for_sentence_transformers,
-        "timm": for_timm,
-        "onnx": for_onnx,
-    }.items()
-}
+FORMATS = {"sentence-transformers": for_sentence_transformers, "timm": for_timm, "onnx": for_onnx}
+"""Each has three functions. `obstacle` says why it cannot express a model, `write` returns what a
+program must know to prepare the input, and `run` gives the outputs of what was written.
+"""
 
 
 def export(model: Model, name: str, out: Path, *, int8: bool, overwrite: bool) -> float:
@@ -52,7 +37,7 @@ def export(model: Model, name: str, out: Path, *, int8: bool, overwrite: bool) -
         _describe(model, name, draft, form.write(model, draft))
         gap = _checked(model, form, draft, TOLERANCE)
         if int8:
-            for_onnx.quantise(draft)
+            graphs.quantise(draft / for_onnx.GRAPH)
             gap = _checked(model, form, draft, INT8_TOLERANCE)
         for weights in draft.rglob("*.safetensors"):
             shutil.copymode(draft / DESCRIPTION, weights)  # safetensors lets only the owner read.
@@ -62,12 +47,10 @@ def export(model: Model, name: str, out: Path, *, int8: bool, overwrite: bool) -
     return gap
 
 
-def _format_for(model: Model, name: str, int8: bool) -> Format:
+def _format_for(model: Model, name: str, int8: bool) -> ModuleType:
     if name not in FORMATS:
-        known = list(FORMATS)
-        raise InputError(
-            f'There is no format "{name}".{suggestion(name, known)} Use {listed(known)}.'
-        )
+        hint = suggestion(name, list(FORMATS))
+        raise InputError(f'There is no format "{name}".{hint} Use {listed(FORMATS)}.')
     if int8 and name != "onnx":
         raise InputError("Only --format onnx can be int8. Leave out --precision.")
     if reason := parts.obstacle(model):
@@ -125,7 +108,7 @@ def _describe(model: Model, name: str, folder: Path, reading: dict[str, object])
     (folder / "README.md").write_text(readme.format(name=name, argument=argument, example=example))
 
 
-def _checked(model: Model, form: Format, folder: Path, tolerance: float) -> float:
+def _checked(model: Model, form: ModuleType, folder: Path, tolerance: float) -> float:
     ((modality, columns),) = model.roles.modalities.items()
     words = [str(trait.value) for trait in model.profile.counts if not trait.measure]
     rows = synthetic.cells(modality, columns, ROWS_CHECKED, words)

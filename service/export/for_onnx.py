@@ -22,11 +22,8 @@ GRAPH, TOKENIZER = "model.onnx", "tokenizer.json"
 class Whole(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.backbone, self.head, self.task = (
-            parts.backbone_of(model),
-            model.network.head,
-            model.task,
-        )
+        self.backbone = parts.backbone_of(model)
+        self.head, self.task = model.network.head, model.task
 
     def forward(self, **arguments: Tensor) -> Tensor:
         if isinstance(self.backbone, TextBackbone):
@@ -53,10 +50,6 @@ def write(model: Model, folder: Path) -> dict[str, object]:
         example, reading = {"pixels": blank}, {"side": reader.side}
     graphs.trace(Whole(model), example, "outputs", folder / GRAPH)
     return reading
-
-
-def quantise(folder: Path) -> None:
-    graphs.quantise(folder / GRAPH)
 
 
 def run(folder: Path, cells: pa.ChunkedArray) -> np.ndarray:

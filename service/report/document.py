@@ -1,7 +1,7 @@
 """What a report is made of. HTML and Markdown are two renderings of the same document."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 Point = tuple[float, float]
@@ -86,4 +86,4 @@ class Document:
     title: str
     subtitle: str
     answers: Sequence[Answer] = ()
-    sections: Sequence[Section] = field(default_factory=list)
+    sections: Sequence[Section] = ()

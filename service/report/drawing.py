@@ -21,10 +21,8 @@ MARKERS = (
     "m-4-4h8l-8 8h8z",
 )
 """Each colour has its own shape too, for readers and printers that cannot tell colours apart."""
-SPECK, RING = (
-    "m-1.8 0a1.8 1.8 0 1 0 3.6 0a1.8 1.8 0 1 0-3.6 0",
-    "m-7 0a7 7 0 1 0 14 0a7 7 0 1 0-14 0",
-)
+SPECK = "m-1.8 0a1.8 1.8 0 1 0 3.6 0a1.8 1.8 0 1 0-3.6 0"
+RING = "m-7 0a7 7 0 1 0 14 0a7 7 0 1 0-14 0"
 MAX_LARGE_DOTS = 250
 LINE_HEIGHT = 11
 
@@ -45,9 +43,8 @@ class Scale:
         return cls(axis, low - margin, high + margin, start, end)
 
     def __call__(self, value: float) -> float:
-        share = ((_logarithm(value) if self.axis.is_log else value) - self.low) / (
-            self.high - self.low
-        )
+        value = _logarithm(value) if self.axis.is_log else value
+        share = (value - self.low) / (self.high - self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
     @property
@@ -61,13 +58,9 @@ class Scale:
             unit = 10.0 ** math.floor(math.log10((high - low) / 5))
             step = unit * next(n for n in (1, 2, 5, 10) if (high - low) / (n * unit) <= 5.5)
             values = [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
-        ends = sorted([self.start, self.end])
-        shown = (
-            v
-            for v in values
-            if ends[0] <= self(v) <= ends[1] and not (self.axis.is_share and v > 1.001)
-        )
-        return {self(value): self._name(value) for value in shown}
+        first, last = sorted([self.start, self.end])
+        possible = (value for value in values if not (self.axis.is_share and value > 1.001))
+        return {self(each): self._name(each) for each in possible if first <= self(each) <= last}
 
     def _name(self, value: float) -> str:
         if self.axis.is_share:
@@ -104,10 +97,8 @@ def drawn(chart: Chart) -> Drawing:
         places, tone = [(x(a), y(b)) for a, b in series.points], number % len(MARKERS)
         marker = RING if series.style == "ring" else MARKERS[tone]
         shape = SPECK if len(places) > MAX_LARGE_DOTS else marker
-        has_line, has_marks = (
-            series.style in ("line", "marked line", "guide"),
-            series.style not in ("line", "guide"),
-        )
+        has_line = series.style in ("line", "marked line", "guide")
+        has_marks = series.style not in ("line", "guide")
         line = "M" + "L".join(f"{a} {b}" for a, b in places) if has_line else ""
         marks = "".join(f"M{a} {b}{shape}" for a, b in places) if has_marks else ""
         strokes.append(Stroke(series, tone, line, marks, marker, labels.get(series.name)))

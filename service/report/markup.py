@@ -72,15 +72,19 @@ def _bars(table: Table) -> list[list[float] | None]:
     ]
 
 
-@cache
-def _template() -> Template:
-    environment = Environment(
-        loader=PackageLoader("topwork.service.report"),
+def templates_of(package: str) -> Environment:
+    return Environment(
+        loader=PackageLoader(package),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+@cache
+def _template() -> Template:
+    environment = templates_of("topwork.service.report")
     environment.globals |= {"drawing": drawing, "runs": _runs, "bars": _bars}
     environment.filters["prose"] = _with_flags
     return environment.get_template("page.html")

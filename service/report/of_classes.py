@@ -31,9 +31,8 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
     if len(found) > MAX_CURVES:
         dots = [(each.recall, each.precision) for each in found.values()]
         yield Chart("Each class", [Series("", dots, "dots")], RECALL, PRECISION)
-    traced = [
-        n for n in ([task.positive] if task.positive else worst) if n in found and n in task.classes
-    ]
+    wanted = [task.positive] if task.positive else worst
+    traced = [name for name in wanted if name in found and name in task.classes]
     curves = [
         Series(name, _precision_by_recall(table, name, labels), "line")
         for name in traced[:MAX_CURVES]
@@ -86,10 +85,8 @@ def confidence(table: pa.Table, task: Target) -> Iterator[Block]:
     )
     floors = np.unique(np.quantile(sure, np.linspace(0, 0.95, 40), method="lower"))
     trade = list(map(above, floors))
-    answered, right = (
-        Axis("Rows answered, surest first", is_share=True),
-        Axis("Right", is_share=True),
-    )
+    answered = Axis("Rows answered, surest first", is_share=True)
+    right = Axis("Right", is_share=True)
     yield Chart("Answering only when sure", [Series("", trade, "line")], answered, right)
     yield Table(
         "Rows above each threshold",
@@ -135,9 +132,8 @@ def _confusions(
     """Weights are scaled to a mean of one, so that the cells add up to the number of rows."""
     is_matrix = len(classes) <= MAX_IN_A_MATRIX and isinstance(labels[0], str)
     cells, note = defaultdict[tuple[str, str], float](float), on_weights(weights)
-    for label, prediction, weight in zip(
-        labels, predictions, weights / weights.mean(), strict=True
-    ):
+    scaled = weights / weights.mean()
+    for label, prediction, weight in zip(labels, predictions, scaled, strict=True):
         true, said = as_set(label), as_set(prediction)
         for pair in product(true, said) if is_matrix else product(true - said, said - true):
             cells[pair] += weight

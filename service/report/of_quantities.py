@@ -11,6 +11,7 @@ from topwork.service.results import Target
 from topwork.service.wording import on_weights, quantity
 
 MAX_DOTS, MAX_QUANTITIES = 1_000, 8
+TRUE, PREDICTED, RESIDUAL = Axis("True"), Axis("Predicted"), Axis("True less predicted")
 
 
 def scores(table: pa.Table, task: Target) -> Iterator[Block]:
@@ -21,14 +22,10 @@ def scores(table: pa.Table, task: Target) -> Iterator[Block]:
         true, said, ends = true[rows], said[rows], [said.min(), said.max()]
         exact = Series("exactly right", [(end, end) for end in ends], "guide")
         dots = Series("", list(zip(true, said, strict=True)), "dots")
-        yield Chart(
-            f"{name}: predicted against true", [dots, exact], Axis("True"), Axis("Predicted")
-        )
+        yield Chart(f"{name}: predicted against true", [dots, exact], TRUE, PREDICTED)
         exact = Series("exactly right", [(end, 0) for end in ends], "guide")
         dots = Series("", list(zip(said, true - said, strict=True)), "dots")
-        yield Chart(
-            f"{name}: residuals", [dots, exact], Axis("Predicted"), Axis("True less predicted")
-        )
+        yield Chart(f"{name}: residuals", [dots, exact], PREDICTED, RESIDUAL)
 
 
 def confidence(table: pa.Table, task: Target) -> Iterator[Block]:

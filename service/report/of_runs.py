@@ -21,37 +21,28 @@ def document(runs: Mapping[Path, Results]) -> Document:
         gain, metric, rows, is_weighted = found
         ahead = second if gain.low > 0 else first if gain.high < 0 else None
         low, value, high = (amount(metric, each) for each in (gain.low, gain.value, gain.high))
-        gained = f"{value} {unit(metric)}" + f" of {metrics.title(metric)}" * metrics.is_share(
-            metric
-        )
-        gained += " (weighted)" * is_weighted
-        row = [f"{second} over {first}", gained, f"{low} to {high}", f"{rows:,}"]
-        pairs.append(row)
+        of_what = f" of {metrics.title(metric)}" if metrics.is_share(metric) else ""
+        gained = f"{value} {unit(metric)}{of_what}" + " (weighted)" * is_weighted
+        pairs.append([f"{second} over {first}", gained, f"{low} to {high}", f"{rows:,}"])
         finding = f"{ahead} is better" if ahead else "The test cannot tell which is better"
         sentences.append(
             f"{finding}: {second} gains {gained} over {first} (95% interval {low} to {high})."
         )
-        if any(
-            (runs[r].metric, runs[r].weighted) != (metric, is_weighted) for r in (first, second)
-        ):
+        ways = {(runs[run].metric, runs[run].weighted) for run in (first, second)}
+        if ways != {(metric, is_weighted)}:
             sentences.append("They were scored in different ways, and are paired in one.")
     header = ["Best model of", "Gain", "95% interval", "Shared test rows"]
     headline = "Paired on the test rows that they share" if pairs else "They cannot be paired"
+    best = [_best_models(runs), *[Table("", header, pairs)] * bool(pairs)]
+    commands = [b for run, r in runs.items() for b in (f"{run}: {subtitle(r)}", Code(command(r)))]
     return Document(
         f"{len(runs)} runs side by side",
         "Each run's best model was chosen on its own validation rows.",
         [Answer("Which run is better?", headline, sentences)],
         [
-            Section(
-                "Best models",
-                [_best_models(runs), *[Table("", header, pairs)] * bool(pairs)],
-                True,
-            ),
-            Section("Every method", [_every_method(runs)], True),
-            Section(
-                "How to reproduce these runs",
-                [b for run, r in runs.items() for b in (f"{run}: {subtitle(r)}", Code(command(r)))],
-            ),
+            Section("Best models", best, is_open=True),
+            Section("Every method", [_every_method(runs)], is_open=True),
+            Section("How to reproduce these runs", commands),
         ],
     )
 
@@ -74,8 +65,5 @@ def _every_method(runs: Mapping[Path, Results]) -> Table:
 
     names = dict.fromkeys(name for results in runs.values() for name in results.scored)
     rows = [[name, *(cell(results, name) for results in runs.values())] for name in names]
-    return Table(
-        "",
-        ["Method", *(f"{run} ({metrics.title(each.metric)})" for run, each in runs.items())],
-        rows,
-    )
+    headings = (f"{run} ({metrics.title(each.metric)})" for run, each in runs.items())
+    return Table("", ["Method", *headings], rows)

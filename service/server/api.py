@@ -14,7 +14,7 @@ from starlette.background import BackgroundTask
 
 from topwork.finetune.core.errors import InputError, first_line
 from topwork.finetune.models import model_folder
-from topwork.service import run_folder as run_folder
+from topwork.service import run_folder
 from topwork.service.server.job_service import JobService
 from topwork.service.server.jobs import HTTPError, Job, Kind
 from topwork.service.server.online import Online
@@ -22,16 +22,14 @@ from topwork.service.server.settings import MAX_ROWS_A_REQUEST
 from topwork.service.server.uploads import Files
 
 REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+Cell = str | int | float | bool | None
 router = APIRouter()
 
 
 class Rows(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    rows: Annotated[
-        list[dict[str, str | int | float | bool | None]],
-        Field(min_length=1, max_length=MAX_ROWS_A_REQUEST),
-    ]
+    rows: list[dict[str, Cell]] = Field(min_length=1, max_length=MAX_ROWS_A_REQUEST)
     """Each has the model's input columns. An image is its file's bytes in base64."""
     probabilities: bool = False
     method: str | None = None
@@ -48,13 +46,11 @@ class ServedModel(BaseModel):
 
 
 def jobs_of(request: Request) -> JobService:
-    service: JobService = request.app.state.service
-    return service
+    return request.app.state.service
 
 
 def online_of(request: Request) -> Online:
-    online: Online = request.app.state.online
-    return online
+    return request.app.state.online
 
 
 def files_of(**uploads: UploadFile | None) -> Files:
@@ -64,9 +60,8 @@ def files_of(**uploads: UploadFile | None) -> Files:
 @router.post("/v1/models/{model}/predict", response_model=Predictions)
 async def predict(request: Request, model: str, body: Rows) -> Response:
     """Label rows now, with a finished job's model or one given to `topwork serve --model`."""
-    answers = await online_of(request).predict(
-        (model, body.method), body.rows, probabilities=body.probabilities
-    )
+    key = model, body.method
+    answers = await online_of(request).predict(key, body.rows, probabilities=body.probabilities)
     return JSONResponse({"predictions": answers})
 
 

@@ -8,10 +8,8 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import nullcontext
 from importlib.metadata import version
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -51,6 +49,7 @@ def serve(site: Site, serving: Serving) -> None:
     if not given:
         print(f"Token: {token}\nSign in: {address}/sign-in#{token}", flush=True)
     _stop_on_a_signal()  # uvicorn stops, and then raises the signal again.
+    tempfile.tempdir = str(store.home.incoming)  # Uploads spool here: /tmp may be memory.
     with nullcontext() if serving.no_worker else worker_pool.working(site, store):
         uvicorn.Server(config).run([listener])
     log.info("stopped")
@@ -64,22 +63,15 @@ def work(site: Site) -> None:
 
 
 def make_app(site: Site, serving: Serving, store: Store, token: Token) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        tempfile.tempdir = str(store.home.incoming)  # Uploads spool here: /tmp may be memory.
-        yield
-
+    refusal = {"model": error_responses.Fault, "description": "The cause of a refusal"}
     app = FastAPI(
         title="Topwork",
         version=version("topwork"),
         docs_url=None,  # These pages load their scripts from elsewhere.
         redoc_url=None,
         redirect_slashes=False,
-        responses={
-            "4XX": {"model": error_responses.Fault, "description": "The cause of a refusal"}
-        },
+        responses={"4XX": refusal},
         generate_unique_id_function=lambda route: route.name,
-        lifespan=lifespan,
     )
     state = app.state
     state.token, state.service = token, JobService(store, serving)
@@ -90,17 +82,12 @@ def make_app(site: Site, serving: Serving, store: Store, token: Token) -> FastAP
     app.include_router(pages.router)
     for kind in (*error_responses.EXPECTED, Exception):
         app.add_exception_handler(kind, error_responses.answer_to)
-    app.add_middleware(
-        AuthMiddleware, token=token, most_upload_bytes=int(serving.upload_gib * 2**30)
-    )
-    app.add_middleware(monitoring.Monitor, registry=state.registry)
-    _declare_token(app.openapi())
-    return app
-
-
-def _declare_token(description: dict[str, Any]) -> None:
+    app.add_middleware(AuthMiddleware, token, int(serving.upload_gib * 2**30))
+    app.add_middleware(monitoring.Monitor, state.registry)
+    description = app.openapi()  # FastAPI keeps it, with these changes.
     description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     description["security"] = [{"token": []}]
+    return app
 
 
 def _opened(site: Site) -> Store:

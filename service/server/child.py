@@ -105,9 +105,8 @@ def _predict(folder: JobFolder, attempt: Path, device: Any, part: str) -> list[s
         device="auto" if options.precision == "int8" else device,
         precision=options.precision,
     )
-    work = predicting(
-        model, **options.model_dump(include={"probabilities", "top_k", "min_confidence"})
-    )
+    wanted = options.model_dump(include={"probabilities", "top_k", "min_confidence"})
+    work = predicting(model, **wanted)
     with showing_progress(quiet=part == "help"), events.collecting_notices() as notices:
         started = time.perf_counter()
         rows = sources.stream(order.files["data"], model.roles.inputs, options.encoding)

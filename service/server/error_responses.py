@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from topwork.finetune.core.errors import InputError, is_disk_full, listed
 from topwork.service.server.jobs import HTTPError
@@ -33,7 +33,7 @@ def answer_to(request: Request, error: Exception) -> Response:
     if is_for_a_person and not request.scope["path"].startswith("/v1/"):
         response = page("sign-in", status) if status == 401 else page("fault", status, cause=cause)
     else:
-        response = Response(Fault(error=cause).model_dump_json(), status, None, "application/json")
+        response = JSONResponse({"error": cause}, status)
     response.headers.update(getattr(error, "headers", None) or HEADERS.get(status, {}))
     return response
 

@@ -5,11 +5,11 @@ import shutil
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
+from topwork.finetune.core import atomic
 from topwork.service.server.jobs import JobRequest, Progress
 
 ID = re.compile("[0-9a-f]{16}")
@@ -17,31 +17,14 @@ SECONDS_UPLOADS_WAIT = 24 * 3600
 RUN, OUTCOME = "run", "outcome.json"
 
 
-@dataclass(frozen=True)
 class JobFolder:
     """Each attempt writes in a folder of its own, so a worker that comes back can spoil nothing."""
 
-    path: Path
-
-    @property
-    def order_file(self) -> Path:
-        return self.path / "job.json"
-
-    @property
-    def input(self) -> Path:
-        return self.path / "input"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "log.txt"
-
-    @property
-    def progress_file(self) -> Path:
-        return self.path / "progress.json"
-
-    @property
-    def shards(self) -> Path:
-        return self.path / "shards"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.input, self.shards = path / "input", path / "shards"
+        self.order_file, self.progress_file = path / "job.json", path / "progress.json"
+        self.log = path / "log.txt"
 
     @property
     def attempts(self) -> list[Path]:
@@ -64,18 +47,15 @@ class JobFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-@dataclass(frozen=True)
 class Home:
-    path: Path
-
-    @property
-    def incoming(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path, self.jobs = path, path / "jobs"
+        self.incoming = path / "incoming"
         """Uploads that are not jobs yet."""
-        return self.path / "incoming"
 
     def make(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        for folder in self.incoming, self.path / "jobs":
+        for folder in self.incoming, self.jobs:
             folder.mkdir(exist_ok=True)
 
     def lock(self) -> FileLock:
@@ -83,10 +63,10 @@ class Home:
         return FileLock(self.path / ".lock")
 
     def job(self, name: str) -> JobFolder:
-        return JobFolder(self.path / "jobs" / name)
+        return JobFolder(self.jobs / name)
 
     def forget_old_uploads(self) -> None:
         for entry in self.incoming.iterdir():
             with suppress(OSError):
                 if entry.stat().st_mtime < time.time() - SECONDS_UPLOADS_WAIT:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                    atomic.remove(entry)

@@ -9,8 +9,7 @@ from typing import Any
 
 from topwork.finetune.core.errors import InputError, listed
 from topwork.finetune.models import model_folder
-from topwork.service import loading
-from topwork.service import run_folder as run_folder
+from topwork.service import loading, run_folder
 from topwork.service.server import uploads, validation
 from topwork.service.server.home import RUN, JobFolder
 from topwork.service.server.jobs import ACTIVE, HTTPError, Job, Kind
@@ -95,10 +94,8 @@ class JobService:
         if (kind == "predict") != bool(model):
             raise InputError("Give model, the id of a finished job, with predict and only with it.")
         if not model:
-            return {
-                "kind": kind,
-                "options": validation.to_train(kind, dict(options), self._serving.allow),
-            }
+            allowed = self._serving.allow
+            return {"kind": kind, "options": validation.to_train(kind, dict(options), allowed)}
         checked = validation.to_predict(options)
         folder, home = self.model_of(model, checked.method), self.store.home.path
         return {

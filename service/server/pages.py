@@ -27,13 +27,11 @@ def sign_in_page() -> Response:
 
 @router.post("/sign-in")
 def sign_in(request: Request, token: Annotated[str, Form()] = "") -> Response:
-    if not request.app.state.token.matches(token):
+    ours, is_tls = request.app.state.token, request.url.scheme == "https"
+    if not ours.matches(token):
         return page("sign-in", 401, is_wrong=True)
-    response, session = _go_to("/"), request.app.state.token.new_session()
-    is_tls = request.url.scheme == "https"
-    response.set_cookie(
-        request.app.state.token.cookie, session, SESSION_SECONDS, secure=is_tls, httponly=True
-    )
+    response, session = _go_to("/"), ours.new_session()
+    response.set_cookie(ours.cookie, session, SESSION_SECONDS, secure=is_tls, httponly=True)
     return response
 
 
@@ -95,14 +93,10 @@ async def try_model(request: Request, name: str) -> Response:
     except InputError as error:
         answer = {"error": str(error)}
     chances = [(key[2:], each) for key, each in answer.items() if key.startswith("p_") and each]
-    return await run_in_threadpool(
-        _job_page,
-        jobs_of(request),
-        name,
-        typed={column: cell for column, cell in row.items() if isinstance(cell, str)},
-        answer=answer,
-        chances=sorted(chances, key=lambda pair: -pair[1])[:CLASSES_SHOWN],
-    )
+    likeliest = sorted(chances, key=lambda pair: -pair[1])[:CLASSES_SHOWN]
+    typed = {column: cell for column, cell in row.items() if isinstance(cell, str)}
+    trial = {"typed": typed, "answer": answer, "chances": likeliest}
+    return await run_in_threadpool(_job_page, jobs_of(request), name, **trial)
 
 
 @router.post("/batches")
@@ -137,9 +131,8 @@ def _job_page(service: JobService, name: str, **trial: Any) -> Response:
     if job and values["inputs"]:
         results = values["results"] = read_results(service.run_of(name))
         values["metric"] = metrics.title(results.metric)
-    return page(
-        "job", name=name, job=job, has_workers=bool(service.store.workers()), **values | trial
-    )
+    has_workers = bool(service.store.workers())
+    return page("job", name=name, job=job, has_workers=has_workers, **values | trial)
 
 
 def _go_to(path: str) -> Response:

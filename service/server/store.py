@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -135,7 +136,7 @@ class Store:
                     f"format {FORMAT}. Upgrade Topwork."
                 )
             own = mark.read_text() if mark.exists() else None
-            if not saved and not any((self.home.path / "jobs").iterdir()):
+            if not saved and not any(self.home.jobs.iterdir()):
                 write_text(mark, own := secrets.token_hex(16))
                 database.execute(IDENTITY.insert().values(format=FORMAT, home=own))
             elif not saved or saved.home != own:
@@ -175,11 +176,9 @@ class Store:
 def _address(given: str | None, home: Path) -> sql.URL:
     if not given:
         return sql.URL.create("sqlite", database=str(home / "jobs.sqlite"))
-    try:
+    with suppress(ValueError):
         if given.startswith(("postgresql://", "postgres://")):
             return sql.make_url(given).set(drivername="postgresql+psycopg")
-    except ValueError:
-        pass
     raise InputError("--database-url must be of the form postgresql://USER@HOST:PORT/NAME.")
 
 

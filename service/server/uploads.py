@@ -16,6 +16,7 @@ from topwork.service.server.jobs import HTTPError, JobRequest
 Files = Mapping[str, tuple[str, BinaryIO]]
 """For data, and for any test and so on: the client's name for it, and its contents."""
 LONGEST_FILE_NAME = 200
+RESERVED = '#*?[]:~"<>|'
 
 
 def save(home: Home, files: Files) -> JobFolder:
@@ -60,9 +61,7 @@ def removed_on_failure(upload: JobFolder) -> Iterator[None]:
 def _safe_name(given: str) -> str:
     """With nothing that a reader takes for a folder, a pattern, a sheet or an address."""
     name = PurePosixPath(given.replace("\\", "/")).name
-    name = "".join(
-        each if each.isprintable() and each not in '#*?[]:~"<>|' else "_" for each in name
-    )
+    name = "".join(each if each.isprintable() and each not in RESERVED else "_" for each in name)
     name = name.encode()[-LONGEST_FILE_NAME:].decode(errors="ignore").lstrip(". -")
     if not name.lower().endswith(sources.ENDINGS):
         raise InputError(
