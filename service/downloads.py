@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from topwork.finetune.backbones import fetch
-from topwork.finetune.backbones.catalogue import CATALOGUE
+from topwork.finetune.core.catalogue import CATALOGUE
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.encoding.tokenizers import TiktokenTokenizer
 

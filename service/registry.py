@@ -39,8 +39,8 @@ class Method:
     """Whether it is quick enough to cross-validate."""
     epoch_cost: float = 0.0
     """The time of an epoch, in passes over the same rows through the frozen backbones."""
-    few_rows_rank: int = 99
-    """1 for the method that is likeliest to be best on few rows."""
+    can_warm_start: bool = False
+    """Whether it can go on from a model of its own, which makes a refit cheap."""
     is_on_request: bool = False
     needs: Modality | None = None
     holds: str | None = None
@@ -70,25 +70,23 @@ class Method:
 # fmt: off
 METHODS = {
     "constant": Method("baselines.constant", "baseline", is_solved=True, ignores_inputs=True),
-    "linear": Method("baselines.linear", "baseline", (*PENALTIES, "degree"), is_solved=True,
-                     few_rows_rank=6),
-    "knn": Method("baselines.knn", "baseline", is_solved=True, few_rows_rank=9, memorises=True,
+    "linear": Method("baselines.linear", "baseline", (*PENALTIES, "degree"), is_solved=True),
+    "knn": Method("baselines.knn", "baseline", is_solved=True, memorises=True,
                   holds="the features and label of every training row"),
-    "mlp": Method("baselines.mlp", "baseline", (*OPTIMISING, "mlp_widths"), few_rows_rank=8),
-    "trees": Method("baselines.trees", "baseline", few_rows_rank=7, needs="table"),
+    "mlp": Method("baselines.mlp", "baseline", (*OPTIMISING, "mlp_widths")),
+    "trees": Method("baselines.trees", "baseline", needs="table"),
     "rnn": Method("baselines.rnn", "baseline", (*OPTIMISING, "max_tokens", "windows"),
-                  few_rows_rank=10, is_on_request=True, needs="text",
+                  is_on_request=True, needs="text",
                   holds="the tokens that recur in its training texts"),
-    "probe": Method("finetune.methods.probe", "frozen", (*READING, *PENALTIES), is_solved=True,
-                    few_rows_rank=2),
-    "svm": Method("finetune.methods.svm", "frozen", tuple(READING), is_solved=True, few_rows_rank=1,
-                  holds="the features of up to 4,096 training rows"),
+    "probe": Method("finetune.methods.probe", "frozen", (*READING, *PENALTIES), is_solved=True),
+    "svm": Method("finetune.methods.svm", "frozen", tuple(READING), is_solved=True,
+                  holds="the features of its training rows, or of a sample of very many"),
     "top": Method("finetune.methods.top", "fine-tuned", (*TUNING, "top_blocks"), epoch_cost=1.2,
-                  few_rows_rank=5, caches_frozen_blocks=True),
+                  can_warm_start=True, caches_frozen_blocks=True),
     "lora": Method("finetune.methods.lora", "fine-tuned", (*TUNING, "lora_rank"), epoch_cost=3,
-                   few_rows_rank=4, is_on_request=True),
-    "full": Method("finetune.methods.full", "fine-tuned", TUNING, epoch_cost=3, few_rows_rank=3,
-                   fallback="lora"),
+                   can_warm_start=True, is_on_request=True),
+    "full": Method("finetune.methods.full", "fine-tuned", TUNING, epoch_cost=3,
+                   can_warm_start=True, fallback="lora"),
     "distil": Method("finetune.methods.distil", "distilled", (*TUNING, "student_blocks"),
                      epoch_cost=3, is_on_request=True, teacher="full"),
     "scratch": Method("baselines.scratch", "untrained", TUNING, epoch_cost=3, is_on_request=True),
@@ -96,6 +94,8 @@ METHODS = {
 # fmt: on
 LINEAR_PROBE, LINEAR_BASELINE = "probe", "linear"
 """The quick ways to tell what the embeddings, and the raw features, are worth."""
+KERNEL_PROBE = "svm"
+"""The most that a frozen backbone gives, by which backbones are ranked."""
 
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:

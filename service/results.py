@@ -78,7 +78,7 @@ class Plan(BaseModel):
 
 
 class Candidate(BaseModel):
-    """A backbone, and the validation score of a probe on a sample of the rows."""
+    """A backbone, and the held-out score of a kernel head on a sample of the rows."""
 
     name: str
     score: float | None
@@ -249,6 +249,17 @@ class Repeats(BaseModel):
     seeds: list[float]
 
 
+class Folds(BaseModel):
+    """Test scores over all the folds, which hold each row once."""
+
+    rows: int
+    chosen: list[str]
+    """The best method of each fold, by that fold's other rows."""
+    score: Interval
+    """Of those methods."""
+    scores: dict[str, Interval]
+
+
 class LearningCurve(BaseModel):
     rows: list[int]
     scores: dict[str, list[float | None]]
@@ -260,6 +271,8 @@ class Results(Plan):
     backbones: dict[str, Origin] = {}
     setup: Setup = Setup()
     best: str
+    ties: list[str] = []
+    """The other methods that the held-out rows do not show to be worse."""
     model: str
     """The one that the run folder stands for: the best method's, or its refit."""
     weighted: bool = False
@@ -267,6 +280,10 @@ class Results(Plan):
     leak: Leak | None = None
     verdict: list[str]
     differences: dict[str, Difference]
+    """Over all the folds, if there are any."""
+    folds: Folds | None = None
+    folds_would_help: bool = False
+    """Whether the test is small, and --folds could be used."""
     methods: dict[str, Scored | Failed]
     refit: Refit | None = None
     findings: list[Finding]
@@ -280,6 +297,17 @@ class Results(Plan):
     def tested(self) -> str:
         """That model, unless it has learnt the test rows."""
         return self.best if self.refit and self.refit.test_is_of_the_earlier_model else self.model
+
+    @property
+    def final_test(self) -> dict[str, Interval]:
+        """The test scores of `tested`."""
+        return (
+            self.refit.test if self.refit and self.model == REFIT else self.scored[self.best].test
+        )
+
+    @property
+    def is_cross_validated(self) -> bool:
+        return any(each.cross_validation for each in self.scored.values())
 
     @property
     def failed(self) -> dict[str, Failed]:

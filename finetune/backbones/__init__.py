@@ -7,10 +7,10 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone
-from topwork.finetune.backbones.catalogue import named_in, small_and_large
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import TimmBackbone, TransformersVisionBackbone
 from topwork.finetune.core import hub
+from topwork.finetune.core.catalogue import named_in, small
 from topwork.finetune.core.errors import InputError, first_line
 from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.data.examples import Modality
@@ -66,7 +66,7 @@ def explaining_faults(name: str, modality: Modality) -> Iterator[None]:
 
 
 def _usual(modality: Modality) -> str:
-    return small_and_large("English text" if modality == "text" else "images")[0].name
+    return small("English text" if modality == "text" else "images")[0].name
 
 
 def _repository(name: str) -> str:

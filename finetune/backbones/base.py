@@ -2,8 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
+from topwork.finetune.backbones import hooks
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.encoding.inputs import Batch, Inputs, Settings
 
@@ -26,6 +28,8 @@ class Backbone(nn.Module, ABC):
     kind: ClassVar[str]
     model: Any
     is_pretrained = True
+    intermediate_blocks: tuple[int, ...] = ()
+    """The blocks whose outputs are pooled too. These features follow the embedding."""
 
     @classmethod
     @abstractmethod
@@ -47,6 +51,14 @@ class Backbone(nn.Module, ABC):
 
     def forward(self, batch: Batch) -> Tensor:
         return self.pooled(self.states(**self.arguments(batch)), batch)
+
+    def with_intermediates(self, blocks: Sequence[int]) -> Self:
+        """A twin with the same weights, which gives these blocks' features too."""
+        twin = sharing_weights(self)
+        twin.intermediate_blocks = tuple(blocks)
+        for number in blocks:
+            hooks.watch(twin.blocks[number])
+        return twin
 
     @abstractmethod
     def learning_rate(self, blocks: int) -> float:
@@ -144,6 +156,11 @@ class Backbone(nn.Module, ABC):
 def agree(ours: Tensor, plain: Tensor) -> bool:
     """Whether a shortcut gave the plain pass's result, apart from fp32 rounding."""
     return ours.shape == plain.shape and bool((ours - plain).norm() <= 2e-4 * plain.norm())
+
+
+def sharing_weights[M: nn.Module](module: M) -> M:
+    tensors = chain(module.parameters(), module.buffers())
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Text backbones: transformers encoders, and decoders such as GPT-2."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from tokenizers import normalizers
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from topwork.finetune.backbones import sentence_modules
+from topwork.finetune.backbones import hooks, sentence_modules
 from topwork.finetune.backbones.base import (
     ATTENTION_KERNELS,
     INCOMPATIBLE,
@@ -107,13 +107,24 @@ class TextBackbone(Backbone):
         if getattr(self.model.config, "type_vocab_size", 0):
             arguments["token_type_ids"] = torch.zeros_like(arguments["input_ids"])
         # The switch is the whole process's, and on a CPU several threads come here at once.
-        with sdpa_kernel(ATTENTION_KERNELS) if arguments["input_ids"].is_cuda else nullcontext():
+        kernels = (
+            sdpa_kernel(ATTENTION_KERNELS) if arguments["input_ids"].is_cuda else nullcontext()
+        )
+        with kernels, hooks.collecting() as intermediate:
             states: Tensor = self.model(**arguments).last_hidden_state
-        return states.float()
+        return (
+            torch.cat([states, *intermediate], 2) if self.intermediate_blocks else states
+        ).float()
 
     def pooled(self, states: Tensor, batch: PackedBatch) -> Tensor:
-        pooled: Tensor = self.projection(self.pooling.of_lines(states, batch))
-        return pooled if batch.sides == 1 else _compared(pooled[::2], pooled[1::2])
+        parts = self.pooled_by(lambda pooling, some: pooling.of_lines(some, batch), states)
+        return torch.cat([_compared(p[::2], p[1::2]) if batch.sides == 2 else p for p in parts], 1)
+
+    def pooled_by(self, pool: Callable[[Pooling, Tensor], Tensor], states: Tensor) -> list[Tensor]:
+        """The embedding, and then the mean of each intermediate block's tokens."""
+        last, *others = states.chunk(1 + len(self.intermediate_blocks), dim=2)
+        mean = self.pooling._replace(modes=("mean",))
+        return [self.projection(pool(self.pooling, last)), *(pool(mean, each) for each in others)]
 
     @torch.no_grad()
     def adapted(self, inputs: Inputs, hardware: Hardware) -> Inputs:

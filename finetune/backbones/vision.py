@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from topwork.finetune.backbones import colours
+from topwork.finetune.backbones import colours, hooks
 from topwork.finetune.backbones.base import (
     INCOMPATIBLE,
     Backbone,
@@ -91,7 +91,10 @@ class VisionBackbone(Backbone):
         if not self.is_pretrained and len(pixels) == 1 and torch.is_grad_enabled():
             # BatchNorm may have one value to a channel, of which it cannot take a variance.
             return self.states(pixels=pixels.expand(2, -1, -1, -1))[:1]
-        return self.embed(pixels.contiguous(memory_format=torch.channels_last)).float()
+        with hooks.collecting() as intermediate:
+            embeddings = self.embed(pixels.contiguous(memory_format=torch.channels_last))
+        others = map(_pooled, intermediate if self.intermediate_blocks else ())
+        return torch.cat([embeddings.float(), *others], dim=1)
 
     def without_frozen_work(self, batch: Pixels) -> Pixels:
         return Pixels(batch.values[:1], batch.source, None)
@@ -239,6 +242,15 @@ class TransformersVisionBackbone(VisionBackbone):
         can_resize = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         output = self.model(pixels, **({"interpolate_pos_encoding": True} if can_resize else {}))
         return output.last_hidden_state, output.get("pooler_output")
+
+
+def _pooled(states: Tensor) -> Tensor:
+    """A transformer's first token beside the mean of its others, or the mean of a square map."""
+    states = states.float()
+    if states.ndim == 3:
+        return torch.cat([states[:, 0], states[:, 1:].mean(1)], dim=1)
+    has_channels_last = states.shape[2] != states.shape[3]
+    return states.mean((1, 2) if has_channels_last else (2, 3))
 
 
 def _vision_config(folder: Path) -> Any:

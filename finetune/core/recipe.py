@@ -38,9 +38,9 @@ def _as_typed(value: object) -> object:
 
 
 def _as_refit(value: object) -> object:
-    meanings = {"all": "all", "true": True, "false": False}
+    meanings = {"all": "all", "true": True, "false": False, "none": None}
     if str(value).lower() not in meanings:
-        raise ValueError('give it alone, or with "all"')
+        raise ValueError('give it alone, or with "all" or "false"')
     return meanings[str(value).lower()]
 
 
@@ -170,8 +170,8 @@ class Recipe(BaseModel):
     """A tiktoken encoding or model name for the baselines. Default: the backbone's tokenizer."""
     max_tokens: Annotated[int, Field(ge=4)] | None = None
     """The tokens of each text that the backbone reads. Default: 256."""
-    windows: Count = 1
-    """Read a long text in up to this many windows of --max-tokens, and pool over them all."""
+    windows: Count | None = None
+    """Read a long text in up to this many windows of --max-tokens. Default: as many as help."""
     image_size: Annotated[int, Field(ge=16, le=2048)] | None = None
     """The side, in pixels, of the square that the backbone sees. Default: by model and images."""
     augment: bool = False
@@ -204,9 +204,11 @@ class Recipe(BaseModel):
     """Finish within this many seconds, downloads aside, and put any spare time to use."""
     search: Annotated[tuple[str, ...], BeforeValidator(_as_assignments)] = ()
     """OPTION=A,B,C tries each value of a numeric option on validation rows; repeatable."""
-    refit: Annotated[bool | Literal["all"], BeforeValidator(_as_refit)] = False
-    """Train the best method again with the validation rows; with "all", the test rows too."""
+    refit: Annotated[bool | Literal["all"] | None, BeforeValidator(_as_refit)] = None
+    """Refit from the start, not warm. "all" adds the test rows; "false" skips the refit."""
 
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None
+    """Test every row once, by running the comparison on this many folds."""
     repeats: Count = 1
     """Run this many splits and training seeds, to show how much each moves the score."""
     learning_curve: bool = False

@@ -37,7 +37,7 @@ class BackboneCache:
     def reading(self) -> Hashable:
         """All of the recipe that changes what the backbones make of a row."""
         recipe = self.recipe
-        return *self.names.values(), recipe.max_tokens, recipe.windows, recipe.image_size
+        return *self.names.values(), recipe.max_tokens, recipe.windows or 1, recipe.image_size
 
     def backbone(self, modality: Modality) -> Backbone:
         return self._loaded(modality)[0]
@@ -85,7 +85,7 @@ class BackboneCache:
             if modality == "text":
                 tokenizer, folder = self.tokenizer(), self._folder("text", weights=True)
                 loaded = text.load_pretrained(
-                    folder, name, tokenizer, recipe.max_tokens, recipe.windows
+                    folder, name, tokenizer, recipe.max_tokens, recipe.windows or 1
                 )
             else:
                 folder = self._folder("image", weights=True)

@@ -18,6 +18,7 @@ from topwork.finetune.data.splits.holdout import (
     folds_of,
     has_few_rows,
     make_split,
+    may_cross_validate,
     turns_of,
 )
 from topwork.finetune.data.usable import unlabelled_inputs
@@ -45,6 +46,7 @@ class Dataset:
     keys: SplitKeys
     sources: Sequence[Examples]
     """As the user gave them."""
+    may_cross_validate: bool = False
     has_few_rows: bool = False
     """If so, methods are cross-validated, and in the end trained on the validation rows too."""
     unlabelled: pa.Table | None = None
@@ -69,8 +71,9 @@ class Dataset:
             kind.strata(labels), keys.bonds, examples.parts, keys.hashes, recipe, times
         )
         task = kind.from_labels(labels[split.train], roles.labels, recipe)
-        is_few = has_few_rows(split, examples.parts, task.width, recipe)
-        return cls(examples, roles, split, task, keys, given, is_few)
+        may_fold = may_cross_validate(examples.parts, recipe)
+        is_few = may_fold and has_few_rows(split, task.width)
+        return cls(examples, roles, split, task, keys, given, may_fold, is_few)
 
     @cached_property
     def seen(self) -> LabelledExamples:
@@ -129,8 +132,8 @@ class Dataset:
         return bool((matches != copies.NO_MATCH).all())
 
     def folds(self, seed: int) -> list[Split]:
-        """Of `seen`. With few rows they are for cross-validation, and otherwise there is one."""
-        if not self.has_few_rows:
+        """Of `seen`. The first is the split itself."""
+        if not self.may_cross_validate:
             return [self.seen_split]
         bonds = self.keys.bonds[np.concatenate(self.split[:2])]
         return folds_of(self.seen_split, self.task.strata(self.seen.labels), bonds, seed)
@@ -156,6 +159,15 @@ class Dataset:
             self.examples, self.roles, type(self.task), self.keys, self.sources, recipe
         )
         other = replace(other, trained_on=self.trained_on)
+        return other.with_unlabelled(self.unlabelled) if self.unlabelled else other
+
+    def with_test_fold(self, fold: int, recipe: Recipe) -> Dataset:
+        """The task stays the same, so that the folds' predictions can be pooled."""
+        labels, (bonds, hashes, _) = self.examples.labels, self.keys
+        strata, parts = self.task.strata(labels), self.examples.parts
+        split = make_split(strata, bonds, parts, hashes, recipe, fold=fold)
+        train = split.train[self.task.knows(labels[split.train])]
+        other = replace(self, split=split._replace(train=train))
         return other.with_unlabelled(self.unlabelled) if self.unlabelled else other
 
     def with_unlabelled(self, data: object, encoding: str | None = None) -> Dataset:

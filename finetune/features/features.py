@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from topwork.finetune import backbones
+from topwork.finetune.backbones.base import INCOMPATIBLE, Backbone
 from topwork.finetune.backbones.frozen import FrozenOutputs
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.backbones.tensors import dense, to_device
@@ -24,7 +25,7 @@ from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.data.examples import Examples, Modality, Roles, Rows, Split
 from topwork.finetune.encoding import pixels
 from topwork.finetune.encoding.bags import BagPreprocessor, count_terms
-from topwork.finetune.encoding.inputs import DenseInputs, Inputs, Preprocessor
+from topwork.finetune.encoding.inputs import Batch, DenseInputs, Inputs, Preprocessor
 from topwork.finetune.encoding.packing import Tokens
 from topwork.finetune.encoding.rows import (
     ConcatenatedInputs,
@@ -40,6 +41,9 @@ from topwork.finetune.features.cache import Cache
 from topwork.finetune.models.inference import outputs_of
 from topwork.finetune.models.network import Encoders
 from topwork.finetune.models.prepacked import prepacked
+
+MAX_ROWS_FOR_INTERMEDIATES = 100_000
+"""Intermediate features take three times the memory, and with more rows they add little."""
 
 
 class Encoded(NamedTuple):
@@ -57,6 +61,21 @@ class Pretrained(NamedTuple):
     """Methods copy them before they change them."""
     preprocessor: RowPreprocessor
     inputs: MultiModalInputs
+
+
+class Embedded(NamedTuple):
+    backbone: Backbone
+    values: Tensor
+    """Each row's embedding, and then any intermediate features."""
+    width: int
+    """Of the embedding."""
+
+
+class MultiLayer(NamedTuple):
+    encoders: Encoders
+    inputs: DenseInputs
+    is_intermediate: Tensor
+    """For each feature."""
 
 
 class Sharing(NamedTuple):
@@ -113,7 +132,7 @@ class Features:
         """The texts as the backbone's token ids, for a head that reads them in order."""
         recipe = self.backbones.recipe
         limit = recipe.max_tokens or DEFAULT_MAX_TOKENS
-        text = TextPreprocessor(self.backbones.tokenizer(), limit, "", True, recipe.windows)
+        text = TextPreprocessor(self.backbones.tokenizer(), limit, "", True, recipe.windows or 1)
         tokens = self.once("tokens", lambda: text.encode(self._cells("text"), self._budget))
         self._report_truncation(tokens, text, "the methods that read tokens in order")
         return RowPreprocessor({"text": text}, self._columns, scaling={}), tokens
@@ -132,14 +151,15 @@ class Features:
 
     def embeddings(self, split: Split, *, joined: bool = False) -> DenseInputs:
         """What the frozen encoders make of every row."""
-        rows = np.arange(len(self._examples))
-        parts = [
-            dense(to_device(self._table(split).inputs.batch(rows), torch.device("cpu")))
-            if modality == "table"
-            else self._embedded(modality, joined)
-            for modality in self._columns
-        ]
-        return DenseInputs((torch.cat(parts, dim=1) if parts[1:] else parts[0]).numpy())
+        return _side_by_side([values[:, :width] for values, width in self._parts(split, joined)])
+
+    def multi_layer(self, split: Split) -> MultiLayer:
+        """The same, with features from after a third and two thirds of each backbone's blocks."""
+        parts = self._parts(split, joined=False)
+        twins = {name: self._embedded(name, joined=False).backbone for name in self.backbones.names}
+        masks = [torch.arange(values.shape[1]) >= width for values, width in parts]
+        inputs = _side_by_side([values for values, _ in parts])
+        return MultiLayer(Encoders(twins), inputs, torch.cat(masks))
 
     def frozen_outputs(self) -> dict[Modality, FrozenOutputs]:
         """What the frozen blocks make of every row, for the backbones that can resume."""
@@ -186,6 +206,18 @@ class Features:
 
         return self.cache.once(("table", degree, split.train.tobytes()), encode)
 
+    def _parts(self, split: Split, joined: bool) -> list[tuple[Tensor, int]]:
+        """Each modality's frozen features, and how many of them are not intermediate."""
+
+        def of_table() -> tuple[Tensor, int]:
+            batch = self._table(split).inputs.batch(np.arange(len(self._examples)))
+            return dense(to_device(batch, torch.device("cpu"))), batch.shape[1]
+
+        return [
+            of_table() if modality == "table" else self._embedded(modality, joined)[1:]
+            for modality in self._columns
+        ]
+
     def _grids(self, split: Split) -> Encoded:
         def decode() -> Encoded:
             cells = self._cells("image")
@@ -227,7 +259,7 @@ class Features:
 
         return self.once(("inputs", modality, is_tuned), encode)
 
-    def _embedded(self, modality: Modality, joined: bool) -> Tensor:
+    def _embedded(self, modality: Modality, joined: bool) -> Embedded:
         self._read(modality, joined)
         is_tuned = self._is_as_tuned(modality, joined)
         record = is_tuned and self.sharing.frozen_blocks
@@ -235,7 +267,7 @@ class Features:
             ("embeddings", modality, is_tuned), lambda: self._embed(modality, joined, record)
         )
 
-    def _embed(self, modality: Modality, joined: bool, record: bool) -> Tensor:
+    def _embed(self, modality: Modality, joined: bool, record: bool) -> Embedded:
         """The same pass can record the frozen blocks' output."""
         backbone, inputs = self.backbones.backbone(modality), self._read(modality, joined).inputs
         cache, rows = None, np.arange(len(self._examples))
@@ -243,15 +275,21 @@ class Features:
             self.forget_frozen_outputs(modality)
             frozen = len(backbone.blocks) - self.backbones.top_blocks(modality)
             cache = FrozenOutputs.allocate(backbone, frozen, inputs, self.hardware)
-        backbone = prepacked(backbone, inputs.batch(rows[:1]), self.hardware)
-        with cache.recording(backbone) if cache else nullcontext(backbone) as network:
+        trial = inputs.batch(rows[:1])
+        with torch.no_grad():
+            width = backbone(to_device(trial, self.hardware.device)).shape[1]
+        is_joint = isinstance(inputs, Tokens) and inputs.is_joint
+        if len(rows) <= MAX_ROWS_FOR_INTERMEDIATES and not is_joint:
+            backbone = _with_intermediates(backbone, to_device(trial, self.hardware.device))
+        quickest = prepacked(backbone, trial, self.hardware)
+        with cache.recording(quickest) if cache else nullcontext(quickest) as network:
             keep = cache.keep if cache else None
             embeddings = outputs_of(
                 network, inputs, rows, self.hardware, "embedding", keep, self._budget
             )
         if record:
             self._frozen[self._frozen_key(modality)] = cache
-        return embeddings
+        return Embedded(backbone, embeddings, width)
 
     def _frozen_key(self, modality: Modality) -> tuple[Hashable, ...]:
         return modality, self.backbones.top_blocks(modality), self.backbones.reading, self.hardware
@@ -278,6 +316,21 @@ class Features:
                 f"{reader.max_tokens}, or pool over several windows with "
                 f"--windows {4 * reader.windows}."
             )
+
+
+@torch.no_grad()
+def _with_intermediates(backbone: Backbone, trial: Batch) -> Backbone:
+    """Unless its blocks lay their states out in a way of their own, as XLNet's do."""
+    count = len(backbone.blocks)
+    twin = backbone.with_intermediates(sorted({count // 3 - 1, 2 * count // 3 - 1} - {-1}))
+    with suppress(*INCOMPATIBLE):
+        twin(trial)
+        return twin
+    return backbone
+
+
+def _side_by_side(parts: list[Tensor]) -> DenseInputs:
+    return DenseInputs((torch.cat(parts, dim=1) if parts[1:] else parts[0]).numpy())
 
 
 def _unzipped(

@@ -33,6 +33,13 @@ MIN_EPOCHS = (2, 6)
 """The first epoch can leave the loss no lower than the probe's, and the second gain much."""
 
 
+def starting_encoders(context: FitContext) -> Encoders:
+    """A frozen copy of the pretrained ones, or of those of a warm start."""
+    earlier = context.warm_start and context.warm_start.network.encoder
+    encoders = earlier or context.features.pretrained(context.split, joined=True).encoders
+    return copy.deepcopy(encoders).requires_grad_(False)
+
+
 def fine_tune(
     encoders: Encoders,
     context: FitContext,
@@ -41,9 +48,9 @@ def fine_tune(
 ) -> Fitted:
     """`rate` replaces the backbones' own learning rate. The head keeps theirs."""
     features, split, recipe = context.features, context.split, context.recipe
-    start = probe.fit(context, joined=True)
+    start = context.warm_start or probe.fit(context, joined=True)
     inputs, backbones = features.pretrained(split, joined=True).inputs, encoders.backbones
-    head = copy.deepcopy(start.network.head)
+    head = copy.deepcopy(start.network.head).requires_grad_()
     resumed = {name: cache.encoder(backbones[name]) for name, cache in cached.items()}
     network = Network(Encoders({**backbones, **resumed}), head)
     data = context.data(MultiModalInputs({**inputs.parts, **cached}))

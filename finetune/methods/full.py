@@ -1,8 +1,6 @@
 """Train every weight, starting from the probe."""
 
-import copy
-
-from topwork.finetune.methods.fine_tuning import fine_tune
+from topwork.finetune.methods.fine_tuning import fine_tune, starting_encoders
 from topwork.finetune.training.context import FitContext
 from topwork.finetune.training.fitted import Fitted
 
@@ -11,8 +9,7 @@ def fit(context: FitContext) -> Fitted:
     features, split = context.features, context.split
 
     def train() -> Fitted:
-        encoders = copy.deepcopy(features.pretrained(split, joined=True).encoders).requires_grad_()
-        return fine_tune(encoders, context)
+        return fine_tune(starting_encoders(context).requires_grad_(), context)
 
     if not features.sharing.teacher:
         return train()

@@ -1,13 +1,12 @@
 """Train low-rank adapters in every block, and the head, starting from the probe."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
 from topwork.finetune.backbones.base import Backbone
-from topwork.finetune.methods.fine_tuning import fine_tune
+from topwork.finetune.methods.fine_tuning import fine_tune, starting_encoders
 from topwork.finetune.training.context import FitContext
 from topwork.finetune.training.fitted import Fitted
 
@@ -17,7 +16,7 @@ SCALE = 2
 
 
 def fit(context: FitContext) -> Fitted:
-    encoders = copy.deepcopy(context.features.pretrained(context.split, joined=True).encoders)
+    encoders = starting_encoders(context)
     with ExitStack() as adapters:
         for backbone in encoders.backbones.values():
             adapters.enter_context(_adapted(backbone, context.recipe.lora_rank))

@@ -1,34 +1,26 @@
-"""A least-squares support-vector machine with an RBF kernel, on the frozen embeddings.
+"""A least-squares support-vector machine with an RBF kernel, on frozen features of three depths."""
 
-Its solution has a closed form, on any device and for all classes at once. Once rows are many, only
-a sample of them serve as support vectors (Nyström's method), and time grows in step with the rows.
-"""
-
-import copy
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from topwork.finetune.backbones.tensors import to_device
-from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.core.events import tracked
 from topwork.finetune.core.trials import HyperParams
 from topwork.finetune.encoding.inputs import Settings
 from topwork.finetune.models.network import Head, Network, Scaler
 from topwork.finetune.tasks import Targets, Task
+from topwork.finetune.training import kernel_ridge
 from topwork.finetune.training.context import FitContext
 from topwork.finetune.training.fitted import Fitted, Search
-from topwork.finetune.training.ridge import root_of
 
-MAX_SUPPORT_VECTORS = 4_096
-MAX_ROWS_TO_SEARCH_GAMMA = 2_048
-GAMMAS = (0.25, 0.5, 1.0, 2.0)
-"""In units of one over the number of features, each of which has unit variance."""
-PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
-JITTER = 3e-3
-"""Lets fp32 factorise a kernel matrix in which some rows are nearly the same."""
-ROWS_AT_ONCE = 2_048
+MAX_ROWS_TO_SEARCH_ON = 2_048
+INTERMEDIATE_SHARES = (0.15, 0.5)
+"""Of the squared distance between two rows. Tone shows early in a backbone, and topics late."""
+GAMMAS = (0.25, 0.5, 1.0)
+PENALTIES = (1.0, 0.3, 0.1, 0.03, 0.01)
 
 
 class KernelHead(Head):
@@ -39,17 +31,18 @@ class KernelHead(Head):
     def __init__(self, task: Task, features: int, vectors: int, gamma: float) -> None:
         super().__init__(features=features, vectors=vectors, gamma=gamma)
         self.task, self.scaler = task, Scaler(features)
-        self.register_buffer("vectors", torch.zeros(vectors, features))
-        self.register_buffer("weight", torch.zeros(vectors, task.width))
-        self.register_buffer("bias", torch.zeros(task.width))
+        self.register_buffer("vectors", torch.empty(vectors, features))
+        self.register_buffer("weight", torch.empty(vectors, task.width))
+        self.register_buffer("bias", torch.empty(task.width))
 
-    def kernel(self, scaled: Tensor) -> Tensor:
-        distances = torch.addmm(self.vectors.square().sum(1), scaled, self.vectors.T, alpha=-2)
-        distances += scaled.square().sum(1, keepdim=True)
-        return distances.clamp_(min=0).mul_(-self.settings["gamma"] / scaled.shape[1]).exp_()
+    def kernel(self, features: Tensor) -> Tensor:
+        return kernel_ridge.rbf(self.scaler(features), self.vectors, self.settings["gamma"])
+
+    def outputs(self, kernel: Tensor) -> Tensor:
+        return self.task.outputs_near(kernel @ self.weight + self.bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.task.outputs_near(self.kernel(self.scaler(features)) @ self.weight + self.bias)
+        return self.outputs(self.kernel(features))
 
 
 def build(task: Task, settings: Settings) -> Head:
@@ -57,73 +50,63 @@ def build(task: Task, settings: Settings) -> Head:
 
 
 def fit(context: FitContext) -> Fitted:
+    """The hyperparameters are searched on a sample of the training rows."""
     features, split = context.features, context.split
-    encoders, preprocessor, _ = features.pretrained(split)
-    data = context.data(features.embeddings(split))
+    encoders, inputs, is_intermediate = features.multi_layer(split)
+    data = context.data(inputs)
     train, validation = data.matrices(context.hardware)
     assert isinstance(train, Tensor)
+    assert isinstance(validation, Tensor)
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(context.recipe.seed))
-    train, targets = train[order], to_device(data.training.take(order), train.device)
+    targets = to_device(data.training, train.device)
 
-    def search_over(gammas: Sequence[float], rows: int) -> tuple[KernelHead, Tensor, Search]:
-        search = Search()
-        for gamma in tracked("solving", gammas):
-            some, penalties = (
-                targets.take(torch.arange(rows)),
-                context.candidates("penalty", PENALTIES),
-            )
-            for penalty, head in solve(
-                context.task, train[:rows], some, gamma, penalties, context.budget
-            ):
-                context.budget.check()
-                outputs = head(validation).cpu()
-                choice: HyperParams = {"gamma": gamma, "penalty": penalty, "rows": rows}
-                if search.add(choice, data.validation_score(outputs)):
-                    best = copy.deepcopy(head), outputs
-        return *best, search
+    def tried(
+        rows: Tensor, share: float, gamma: float, penalties: Sequence[float]
+    ) -> Iterator[tuple[KernelHead, Tensor]]:
+        weights = _feature_weights(is_intermediate, share).to(train.device)
+        kernel = None
+        for head in _solved(train[rows], targets.take(rows), weights, gamma, penalties, context):
+            context.budget.check()
+            kernel = head.kernel(validation) if kernel is None else kernel
+            yield head, head.outputs(kernel).cpu()
 
-    gammas = context.candidates("gamma", GAMMAS)
-    rows = min(len(train), MAX_ROWS_TO_SEARCH_GAMMA) if gammas[1:] else len(train)
-    head, outputs, search = search_over(gammas, rows)
-    if rows < len(train):
-        head, outputs, final = search_over([head.settings["gamma"]], len(train))
-        search = Search(search.trials + final.trials, len(search.trials) + final.chosen)
-    return Fitted(preprocessor, Network(encoders, head), outputs, search)
+    shares = INTERMEDIATE_SHARES if is_intermediate.any() else [0.0]
+    search, chosen = Search(is_by_loss=True), context.fixed_params
+    for share, gamma in () if chosen else tracked("solving", list(product(shares, GAMMAS))):
+        solutions = tried(order[:MAX_ROWS_TO_SEARCH_ON], share, gamma, PENALTIES)
+        for penalty, (_, outputs) in zip(PENALTIES, solutions, strict=True):
+            choice: HyperParams = {"intermediate": share, "gamma": gamma, "penalty": penalty}
+            search.add(choice, data.validation_score(outputs))
+    chosen = chosen or search.choice
+    share, gamma, penalty = (float(chosen[name]) for name in ("intermediate", "gamma", "penalty"))
+    ((head, outputs),) = tried(order, share, gamma, [penalty])
+    if not search.trials:
+        search.add(chosen, data.validation_score(outputs))
+    return Fitted(features.pretrained(split).preprocessor, Network(encoders, head), outputs, search)
 
 
-def solve(
-    task: Task,
+def _solved(
     rows: Tensor,
     targets: Targets,
+    feature_weights: Tensor,
     gamma: float,
     penalties: Sequence[float],
-    budget: Budget = UNLIMITED,
-) -> Iterator[tuple[float, KernelHead]]:
-    """One head, solved for each penalty in turn. The first rows are the support vectors."""
-    count = min(len(rows), MAX_SUPPORT_VECTORS)
-    head = KernelHead(task, rows.shape[1], count, gamma).to(rows.device)
+    context: FitContext,
+) -> Iterator[KernelHead]:
+    """One head, solved for each penalty in turn."""
+    count = kernel_ridge.support_vectors(len(rows), rows.device, context.budget)
+    head = KernelHead(context.task, rows.shape[1], count, gamma).to(rows.device)
     head.scaler.fit(rows, per_column=True)
-    values = task.as_vectors(targets.values)
-    head.vectors, head.bias = head.scaler(rows[:count]), targets.mean(values)
-    values = values - head.bias
-    kernel = head.kernel(head.vectors)
-    if count == len(rows):
-        for penalty in penalties:
-            head.weight = torch.cholesky_solve(values, root_of(kernel, penalty / targets.weights))
-            yield penalty, head
-        return
+    head.scaler.scale /= feature_weights.sqrt()
+    rows, values = head.scaler(rows), context.task.as_vectors(targets.values)
+    head.vectors, head.bias = rows[:count].clone(), targets.mean(values)
+    problem = rows, count, values - head.bias, targets.weights
+    for coefficients in kernel_ridge.solve(*problem, gamma, penalties, context.budget):
+        head.weight = coefficients
+        yield head
 
-    # Ridge regression on features whose products approximate the kernel.
-    root = root_of(kernel, JITTER)
-    gram, moments = kernel.zero_(), torch.zeros_like(head.weight)
-    chunks = (each.split(ROWS_AT_ONCE) for each in (rows, values, targets.weights))
-    for some, their_values, weights in zip(*chunks, strict=True):
-        budget.check()
-        mapped = torch.linalg.solve_triangular(root, head.kernel(head.scaler(some)).T, upper=False)
-        weighted = mapped * weights
-        gram.addmm_(weighted, mapped.T)
-        moments.addmm_(weighted, their_values)
-    for penalty in penalties:
-        ridge = torch.cholesky_solve(moments, root_of(gram, penalty + JITTER * len(rows) / count))
-        head.weight = torch.linalg.solve_triangular(root.T, ridge, upper=True)
-        yield penalty, head
+
+def _feature_weights(is_intermediate: Tensor, share: float) -> Tensor:
+    """With a mean of 1, and this share of their sum on the intermediate features."""
+    usual = is_intermediate.float().mean()
+    return torch.where(is_intermediate, share / usual, (1 - share) / (1 - usual))

@@ -106,7 +106,7 @@ def _session(
 ) -> graphs.Session:
     """Tracing takes seconds, so the graph is kept for next time where it can be."""
     libraries = [version(name) for name in ("topwork", "torch", "transformers", "onnxruntime")]
-    key = repr([digest, modality, libraries, graphs.overflows()])
+    key = repr([digest, modality, backbone.intermediate_blocks, libraries, graphs.overflows()])
     kept = hub.assets("int8", f"{hashlib.sha256(key.encode()).hexdigest()}.onnx")
     if digest and (session := graphs.Session.if_whole(kept)):
         return session

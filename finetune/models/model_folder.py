@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from topwork.finetune import backbones, tasks
+from topwork.finetune.backbones.base import Backbone
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.core.atomic import drafted
 from topwork.finetune.core.errors import InputError, first_line
@@ -99,7 +100,8 @@ def _write(model: Model, folder: Path) -> None:
         "task": {"kind": kind, **asdict(model.task)},
         "preprocessor": model.preprocessor.save(folder),
         "backbones": {
-            name: {"kind": backbone.kind, **backbone.save(folder / f"{name}-backbone")}
+            name: {"kind": backbone.kind, "intermediate_blocks": backbone.intermediate_blocks}
+            | backbone.save(folder / f"{name}-backbone")
             for name, backbone in (encoders.backbones if encoders else {}).items()
         },
         "head": head.settings,
@@ -118,7 +120,7 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
     head = build(manifest["method"], task, manifest["head"])
     head.load_state_dict(load_file(folder / HEAD))
     parts = {
-        name: backbones.KINDS[settings.pop("kind")].load(folder / f"{name}-backbone", settings)
+        name: _backbone(folder / f"{name}-backbone", settings)
         for name, settings in manifest["backbones"].items()
     }
     network = Network(Encoders(parts) if parts else None, head)
@@ -137,6 +139,12 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
         hardware=hardware,
         digest=digest,
     )
+
+
+def _backbone(folder: Path, settings: Settings) -> Backbone:
+    kind, blocks = settings.pop("kind"), settings.pop("intermediate_blocks", ())
+    backbone = backbones.KINDS[kind].load(folder, settings)
+    return backbone.with_intermediates(blocks) if blocks else backbone
 
 
 def checksums(folder: Path) -> dict[str, str]:

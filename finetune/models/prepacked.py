@@ -3,14 +3,13 @@
 These are the oneDNN operators that torch.compile would pick, without the wait for compiling.
 """
 
-import copy
 from collections.abc import Callable
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from topwork.finetune import team
+from topwork.finetune.backbones.base import sharing_weights
 from topwork.finetune.backbones.folding import fold_for_good
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.backbones.tensors import to_device
@@ -25,9 +24,9 @@ def prepacked[M: nn.Module](encoder: M, trial: Batch, hardware: Hardware) -> M:
     """A twin that gives what autocast would. On other hardware, the encoder itself."""
     if not hardware.is_native_cpu_bf16 or team.size() > 1:  # Such weights cannot be sent.
         return encoder
-    twin = _sharing_weights(encoder).eval()
+    twin = sharing_weights(encoder).eval()
     if not fold_for_good(twin, to_device(trial, hardware.device)):
-        twin = _sharing_weights(encoder).eval()
+        twin = sharing_weights(encoder).eval()
     for layer in twin.modules():
         # Only `forward` is replaced, since some architectures read a layer's weight themselves.
         if type(layer) is nn.Linear:
@@ -35,11 +34,6 @@ def prepacked[M: nn.Module](encoder: M, trial: Batch, hardware: Hardware) -> M:
         elif type(layer) is nn.Conv2d and _pads_with_zeros(layer):
             layer.forward = _convolution(layer)  # type: ignore[assignment]
     return twin
-
-
-def _sharing_weights[M: nn.Module](module: M) -> M:
-    tensors = chain(module.parameters(), module.buffers())
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
 
 
 def _linear(layer: nn.Linear) -> Callable[[Tensor], Tensor]:

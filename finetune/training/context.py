@@ -15,6 +15,7 @@ from topwork.finetune.features.features import Features
 from topwork.finetune.tasks import Targets, Task
 from topwork.finetune.training.checkpoints import Checkpointer
 from topwork.finetune.training.fit_data import FitData
+from topwork.finetune.training.fitted import Fitted
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class FitContext:
     checkpointer: Checkpointer | None = None
     fixed_params: HyperParams = field(default_factory=dict)
     """The hyperparameters that an earlier fit chose, which are not to be searched again."""
+    warm_start: Fitted | None = None
+    """An earlier fit of the same method to go on from, with its hyperparameters fixed."""
 
     @cached_property
     def features(self) -> Features:

@@ -44,7 +44,8 @@ def by_model(model: Model) -> Work:
     roles = replace(model.roles, inputs=own)
     parts = {modality: model.preprocessor.parts[modality] for modality in roles.modalities}
     preprocessor = RowPreprocessor(parts, roles.modalities)
-    return _work(roles, preprocessor, encoders, model.hardware, model.digest)
+    plain = {name: each.with_intermediates(()) for name, each in encoders.backbones.items()}
+    return _work(roles, preprocessor, Encoders(plain), model.hardware, model.digest)
 
 
 def by_backbone(name: str, head: Examples, inputs: Sequence[str], hardware: Hardware) -> Work:

@@ -17,13 +17,13 @@ def show() -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from topwork.finetune.backbones import catalogue
+    from topwork.finetune.core import catalogue
 
     table = Table("Backbone", "Size", "Licence", "Use", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[0].overflow, table.columns[1].justify = "fold", "right"
     for entry in catalogue.CATALOGUE:
-        is_small = entry == catalogue.small_and_large(entry.use)[0]
-        use = f"{entry.use}, {'on a CPU' if is_small else 'on a GPU or with time to spare'}"
+        is_small = entry in catalogue.small(entry.use)
+        use = entry.use + ("" if is_small else ", on small sets or a GPU")
         table.add_row(entry.name, f"{entry.megabytes:,} MB", entry.licence, use)
     screen = Console()
     screen.width = screen.width if screen.is_terminal else 200  # Names stay whole in a pipe.
@@ -41,7 +41,7 @@ def download(*names: str, tokenizer: tuple[str, ...] = ()) -> None:
     """
     from huggingface_hub.constants import HF_ASSETS_CACHE, HF_HUB_CACHE
 
-    from topwork.finetune.backbones import catalogue
+    from topwork.finetune.core import catalogue
     from topwork.service import downloads
 
     missing = []

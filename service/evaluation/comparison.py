@@ -1,6 +1,6 @@
 """The trained methods of one split: what selection, scoring and the findings look at."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,9 +16,11 @@ from topwork.finetune.features.dataset import Dataset
 from topwork.finetune.tasks import Task
 from topwork.finetune.training.context import FitContext
 from topwork.service.evaluation import selection
-from topwork.service.evaluation.intervals import Predictions
+from topwork.service.evaluation.intervals import Predictions, paired_interval
+from topwork.service.evaluation.selection import HeldOut
+from topwork.service.evaluation.verdict import QUESTIONS
 from topwork.service.registry import PRETRAINED
-from topwork.service.results import Failed, Scored
+from topwork.service.results import Difference, Failed, Scored
 
 
 class FitConfig(NamedTuple):
@@ -56,12 +58,50 @@ class Comparison:
 
     @cached_property
     def best(self) -> str:
-        return self.best_of(self.trained)
+        return selection.best(self.held_out(self.trained))
 
-    def best_of(self, names: Iterable[str]) -> str:
+    def best_of(self, names: Collection[str]) -> str:
         """By the held-out rows, and never by the test."""
-        select = selection.on_few_rows if self.dataset.has_few_rows else selection.by_score
-        return select({name: self._held_out(self.trained[name]) for name in names})
+        return self.best if self.best in names else selection.best(self.held_out(names))
+
+    @property
+    def ties(self) -> list[str]:
+        """The other methods that the held-out rows do not show to be worse than the best."""
+        others = self.held_out(self.trained)
+        best = others.pop(self.best)
+        return [name for name, each in others.items() if not selection.is_clearly_worse(each, best)]
+
+    @cached_property
+    def opponents(self) -> dict[str, tuple[str, str]]:
+        """For each of the verdict's questions, the best method of each side."""
+        found = {}
+        for name, question in QUESTIONS.items():
+            ours, theirs = (
+                [n for n, each in self.scored.items() if each.family in side]
+                for side in question.sides
+            )
+            if ours and theirs:
+                found[name] = self.best_of(ours), self.best_of(theirs)
+        return found
+
+    def differences(self) -> dict[str, Difference]:
+        """Between the opponents, on the test rows."""
+        return {
+            name: Difference(
+                method=ours,
+                against=theirs,
+                **paired_interval(self.on_test(ours), self.on_test(theirs)).model_dump(),
+            )
+            for name, (ours, theirs) in self.opponents.items()
+        }
+
+    def held_out(self, names: Collection[str]) -> dict[str, HeldOut]:
+        task, seen = self.dataset.task, self.dataset.seen
+        return {
+            name: HeldOut.of(task, seen.take(each.held_out), each.held_out_outputs)
+            for name, each in self.trained.items()
+            if name in names
+        }
 
     def on_test(self, name: str) -> Predictions:
         trained = self.trained[name]
@@ -78,7 +118,3 @@ class Comparison:
             return None
         features = self.context_of(self.best_of(families)).features
         return features.embeddings(self.context.split, joined="frozen" not in families.values())
-
-    def _held_out(self, trained: Trained) -> Predictions:
-        rows = self.dataset.seen.take(trained.held_out)
-        return Predictions.of(trained.task, rows, trained.held_out_outputs)

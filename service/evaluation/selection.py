@@ -1,47 +1,67 @@
 """Model selection: which of several methods is best, by their predictions on held-out rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 import numpy as np
+from torch import Tensor
 
 from topwork.finetune.core import metrics
+from topwork.finetune.data.examples import LabelledExamples
+from topwork.finetune.tasks import Task
 from topwork.service.evaluation.intervals import Predictions, paired_interval
-from topwork.service.evaluation.verdict import QUESTIONS
-from topwork.service.registry import METHODS
-from topwork.service.results import Difference, Scored
 
 
-def by_score(held_out: Mapping[str, Predictions]) -> str:
-    """Methods come cheapest first, and the first wins a tie."""
+class HeldOut(NamedTuple):
+    """A method's outputs on the validation rows, and then on those of any other folds."""
 
-    def goodness(name: str) -> float:
-        return metrics.sign(held_out[name].task.metric) * float(f"{held_out[name].score():.9g}")
+    predictions: Predictions
+    outputs: Tensor
 
-    return max(held_out, key=goodness)
+    @classmethod
+    def of(cls, task: Task, examples: LabelledExamples, outputs: Tensor) -> Self:
+        """Calibrated on these rows, as the finished model would be."""
+        truth = task.targets_of(examples)
+        task = task.calibrated(outputs, truth).with_rule(outputs, truth)
+        return cls(Predictions.of(task, examples, outputs), outputs)
+
+    @property
+    def rows(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def loss(self) -> float:
+        return self.predictions.task.held_out_loss(self.outputs, self.predictions.truth)
+
+    def first(self, rows: int) -> HeldOut:
+        return HeldOut(self.predictions.take(np.arange(rows)), self.outputs[:rows])
 
 
-def on_few_rows(held_out: Mapping[str, Predictions]) -> str:
-    """The top score is then mostly luck, so the likeliest method stands unless clearly beaten."""
-    best, *challengers = sorted(held_out, key=lambda name: METHODS[name].few_rows_rank)
-    for name in challengers:
-        # The validation rows come first, and only the cross-validated methods have more.
-        shared = np.arange(min(len(held_out[each].groups) for each in (name, best)))
-        if paired_interval(held_out[name].take(shared), held_out[best].take(shared)).low > 0:
-            best = name
-    return best
+def best(held_out: Mapping[str, HeldOut]) -> str:
+    """On the rows that all have. If that one was cross-validated, on all the rows of its like."""
+    shared = min(each.rows for each in held_out.values())
+    name = _best_on_equal_rows({name: each.first(shared) for name, each in held_out.items()})
+    folded = {name: each for name, each in held_out.items() if each.rows > shared}
+    return _best_on_equal_rows(folded) if name in folded else name
 
 
-def differences(
-    scored: Mapping[str, Scored],
-    on_test: Callable[[str], Predictions],
-    best_of: Callable[[list[str]], str],
-) -> dict[str, Difference]:
-    """For each of the verdict's questions, between the best method of each side."""
-    found = {}
-    for name, question in QUESTIONS.items():
-        sides = [[n for n, m in scored.items() if m.family in side] for side in question.sides]
-        if all(sides):
-            ours, theirs = map(best_of, sides)
-            interval = paired_interval(on_test(ours), on_test(theirs))
-            found[name] = Difference(method=ours, against=theirs, **interval.model_dump())
-    return found
+def ties(held_out: Mapping[str, HeldOut]) -> list[str]:
+    """Of methods on equal rows, those whose score is not clearly worse than the top one."""
+    top = max(held_out.values(), key=_goodness)
+    return [name for name, each in held_out.items() if not is_clearly_worse(each, top)]
+
+
+def is_clearly_worse(ours: HeldOut, theirs: HeldOut) -> bool:
+    """With 95% confidence, on the rows that both have."""
+    shared = min(ours.rows, theirs.rows)
+    sides = (each.first(shared).predictions for each in (theirs, ours))
+    return ours is not theirs and paired_interval(next(sides), next(sides)).low > 0
+
+
+def _best_on_equal_rows(held_out: Mapping[str, HeldOut]) -> str:
+    """A score moves in steps, and its top is much luck. The loss is smooth, and settles ties."""
+    return min(ties(held_out), key=lambda name: float(f"{held_out[name].loss:.6g}"))
+
+
+def _goodness(each: HeldOut) -> float:
+    return metrics.sign(each.predictions.task.metric) * each.predictions.score()

@@ -5,7 +5,7 @@ from statistics import stdev
 from typing import NamedTuple
 
 from topwork.finetune.core import metrics
-from topwork.finetune.core.errors import counted, quoted
+from topwork.finetune.core.errors import counted, listed, quoted
 from topwork.service.registry import FROM_SCRATCH, PRETRAINED, Family
 from topwork.service.results import NO_TEST, Against, Difference, Results, Scored
 from topwork.service.wording import amount, duration, ends, figure, span, unit
@@ -43,6 +43,14 @@ def is_undecided_for_time(question: str, results: Results) -> bool:
     return gap.low <= 0 and bool(_hurried(ours, results))
 
 
+def is_disputed(question: str, results: Results) -> bool:
+    """Whether the test clearly favours one side, and the held-out rows chose the other."""
+    gap, (ours, theirs) = results.differences[question], QUESTIONS[question].sides
+    losers = theirs if gap.low > 0 else ours if gap.high < 0 else ()
+    is_a_loser = results.scored[results.best].family in losers
+    return is_a_loser and not is_undecided_for_time(question, results)
+
+
 def sentences(results: Results) -> list[str]:
     return [
         *on_the_best(results),
@@ -58,16 +66,17 @@ def on_the_best(results: Results) -> list[str]:
     shown = {each: figure(each, score.value) for each, score in best.test.items()}
     low, high = ends(metric, best.test[metric])
     weighted = f', weighted by "{results.recipe["weight"]}"' * results.weighted
-    reason = (
-        "the safest choice on so few rows" if results.few_rows else "the best on validation rows"
-    )
-    choice = f"Use {name}, {reason}. It" if len(results.scored) > 1 else name
+    how = "in cross-validation" if best.cross_validation else "on validation rows"
+    choice = f"Use {name}, the best {how}. It" if len(results.scored) > 1 else name
     said = [
         f"{choice} scores {shown[metric]} {metrics.title(metric)} on "
         f"{counted(results.rows.test, 'test row')}{weighted} (95% interval {low} to {high}).",
         *(each.evidence for each in results.findings if each.kind == NO_TEST),
         *on_the_leak(results),
+        *on_the_folds(results),
     ]
+    if results.ties:
+        said.append(f"It ties with {listed(results.ties, 12)}: held-out rows show no clear gap.")
     if (threshold := best.rule.get("threshold")) == 1:
         said.append("It never says yes: no threshold kept --min-precision on validation rows.")
     elif threshold:
@@ -81,6 +90,17 @@ def on_the_best(results: Results) -> list[str]:
     if "coverage" in shown:
         said.append(f"Its 90% prediction intervals hold {shown['coverage']} of the test values.")
     return said
+
+
+def on_the_folds(results: Results) -> list[str]:
+    if not (folds := results.folds):
+        return []
+    metric = results.metric
+    return [
+        f"Over {len(folds.chosen)} folds, which test {counted(folds.rows, 'row')} once each, the "
+        f"method that each fold chose ({listed(dict.fromkeys(folds.chosen), 12)}) scores "
+        f"{figure(metric, folds.score.value)} (95% interval {span(metric, folds.score)})."
+    ]
 
 
 def on_the_leak(results: Results) -> list[str]:
@@ -98,17 +118,12 @@ def on_the_leak(results: Results) -> list[str]:
 
 def on_transfer(results: Results) -> list[str]:
     said = [_answer(question, gap, results) for question, gap in results.differences.items()]
-    tuning = results.differences.get("fine-tuning")
-    if (
-        tuning
-        and not is_undecided_for_time("fine-tuning", results)
-        and results.best
-        == (tuning.against if tuning.low > 0 else tuning.method if tuning.high < 0 else None)
-    ):
-        said.append(
-            f"The test rows thus disagree with the validation rows, which chose {results.best}. "
-            "--repeats or more rows would settle it."
-        )
+    is_open = (
+        gap.low <= 0 <= gap.high or is_disputed(question, results)
+        for question, gap in results.differences.items()
+    )
+    if results.folds_would_help and any(is_open):
+        said.append("One split of so few rows cannot settle this. --folds 5 tests every row.")
     finished = {name: each for name, each in results.scored.items() if not each.cut_short}
     if unmoved := [name for name, method in finished.items() if method.kept_its_start]:
         said.append(
@@ -135,7 +150,7 @@ def on_the_refit(results: Results) -> list[str]:
     if results.model == results.best:
         use = "Name that folder to use it: the run's stands for the earlier model."
     return [
-        f"Refit: {refit.model} is {refit.method} trained again on {counted(refit.rows, 'row')}"
+        f"Refit: {refit.model} is {refit.method} after learning from {counted(refit.rows, 'row')}"
         f"{hurry}. {outcome} {use}"
     ]
 
@@ -203,6 +218,7 @@ def _answer(name: str, gap: Difference, results: Results) -> str:
     metric, methods, question = results.metric, results.scored, QUESTIONS[name]
     ours, theirs = (duration(methods[each].fit_seconds) for each in (gap.method, gap.against))
     pair = f"{gap.method} against {gap.against}, {question.opponent}"
+    pair += ", over all the folds" * bool(results.folds)
     cost = f"Training took {ours} against {theirs}."
     value, low, high = (amount(metric, abs(each)) for each in (gap.value, gap.low, gap.high))
     differs = f"differs by {'-' if gap.value < 0 else '+'}{value} {unit(metric)}"
@@ -210,6 +226,12 @@ def _answer(name: str, gap: Difference, results: Results) -> str:
         return (
             f"The time limit did not let {_hurried(question.sides[0], results)} finish, "
             f"so this run cannot say what {question.subject} is worth. So far {pair}, {differs}."
+        )
+    if is_disputed(name, results):
+        return (
+            f"The evidence on {question.subject} is mixed. On the test rows {pair}, {differs} "
+            f"(95% interval {amount(metric, gap.low)} to {amount(metric, gap.high)}), but the "
+            f"rows that choose favoured {results.best}. {cost}"
         )
     if gap.low > 0 and (hurried := _hurried(question.sides[1], results)):
         cost += f" The time limit did not let {hurried} finish, so the gain may be less."

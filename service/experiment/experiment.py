@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from topwork.finetune.backbones.catalogue import Entry
 from topwork.finetune.backbones.hardware import Hardware
 from topwork.finetune.core.budget import Budget
+from topwork.finetune.core.catalogue import Entry
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.core.events import notice
 from topwork.finetune.core.recipe import Recipe
@@ -44,7 +44,7 @@ class Experiment:
     against: Path | None
     slices: slices.Slices
     catalogue: dict[str, list[Entry]]
-    """For each backbone option that the user left out, the small and the large model for it."""
+    """For each backbone option that the user left out, the small models for it."""
 
     @cached_property
     def needs_weights(self) -> bool:
@@ -54,7 +54,7 @@ class Experiment:
     def plan(self, notices: list[str]) -> Plan:
         dataset, task, recipe = self.dataset, self.dataset.task, self.recipe
         sizes = {part: len(rows) for part, rows in dataset.split._asdict().items()}
-        backbones = backbone_choice.candidates(dataset, recipe, self.catalogue, self.hardware)
+        names = backbone_choice.candidates(dataset, recipe, self.catalogue).values()
         return Plan(
             task=Target(
                 kind=task.kind,
@@ -73,7 +73,7 @@ class Experiment:
                 columns=dataset.roles.described(),
             ),
             seed=recipe.seed,
-            backbone=" and ".join(backbones) if self.needs_weights else None,
+            backbone=" and ".join(map(" or ".join, names)) if self.needs_weights else None,
             device=self.hardware.device.type,
             precision=self.hardware.precision,
             recipe=recipe.model_dump(mode="json"),
@@ -87,14 +87,16 @@ def define(
     """Read and split the rows, and settle which methods run."""
     hardware = Hardware.choose(recipe.device, recipe.precision)
     tracking.check(recipe)
-    if recipe.time_limit and (recipe.repeats > 1 or recipe.learning_curve):
+    if recipe.time_limit and (recipe.repeats > 1 or recipe.learning_curve or recipe.folds):
         raise InputError(
-            "--time-limit cannot go with --repeats or --learning-curve, whose runs compare "
-            "only if each is trained to its end. Leave one out."
+            "--time-limit cannot go with --repeats, --folds or --learning-curve, whose runs "
+            "compare only if each is trained to its end. Leave one out."
         )
     dataset = preparation.prepare(
         sources.data, recipe, validation=sources.validation, test=sources.test
     )
+    if recipe.folds and (obstacle := obstacle_to_folds(dataset, recipe)):
+        raise InputError(f"--folds tests every row, so it cannot go with {obstacle}.")
     names = registry.to_run(recipe.methods, dataset.roles)
     if sources.unlabelled is not None:
         students = [name for name, method in registry.METHODS.items() if method.teacher]
@@ -112,6 +114,15 @@ def define(
     catalogue = backbone_choice.suited(dataset, recipe)
     sliced = slices.of(dataset.test_as_given, recipe.slice, dataset.roles)
     return Experiment(dataset, recipe, hardware, budget, folder, against, sliced, catalogue)
+
+
+def obstacle_to_folds(dataset: Dataset, recipe: Recipe) -> str | None:
+    if dataset.examples.is_held_out.any():
+        return "a given test or validation set. Put all the rows in one table, or leave it out"
+    if dataset.roles.time:
+        remedy = "Leave one out" if recipe.time else "Leave it out, or add --random-split"
+        return f'a split by "{dataset.roles.time}". {remedy}'
+    return "--test-share. Leave one out" if recipe.test_share else None
 
 
 def _check_degree(recipe: Recipe, dataset: Dataset) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from topwork.finetune.backbones import catalogue
 from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core import catalogue
 from topwork.finetune.core.atomic import remove, write_text
 from topwork.finetune.core.errors import InputError, listed
 from topwork.finetune.core.events import Resumed, emit
@@ -77,7 +77,7 @@ class Journal:
         }
         Record(tensors, values).write(self._file(name))
         if not self.keeps_models:
-            shutil.rmtree(self.out / MODELS / name)
+            shutil.rmtree(self.out / MODELS / name, ignore_errors=True)
 
     def recall(self, name: str, task: Task, hardware: Hardware) -> Trained | None:
         folder, record = self.out / MODELS / name, Record.read(self._file(name))

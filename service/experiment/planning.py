@@ -4,18 +4,18 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from topwork.finetune import backbones
-from topwork.finetune.backbones import catalogue
 from topwork.finetune.backbones.hardware import keep_fewer_kernels
 from topwork.finetune.core.budget import Budget, OutOfTime
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.core.events import collecting_notices, notice
 from topwork.finetune.core.recipe import Recipe
+from topwork.finetune.core.trials import HyperParams
 from topwork.finetune.features.dataset import Dataset
 from topwork.finetune.training.context import FitContext
 from topwork.service.evaluation.reference_model import ReferenceModel
 from topwork.service.experiment import backbone_choice, grid, scheduler
 from topwork.service.experiment.experiment import Experiment
+from topwork.service.experiment.ranking import Ranker
 from topwork.service.experiment.sizing import Sizer, TooShort
 from topwork.service.experiment.training import context_for
 from topwork.service.registry import READING, runnable
@@ -63,29 +63,40 @@ def ran_out_of_time(recipe: Recipe, budget: Budget) -> InputError:
 
 def _setup(experiment: Experiment) -> Setup:
     with collecting_notices() as notices:
-        setup = _with_backbones(experiment)
+        setup = with_backbones(experiment)
         if experiment.recipe.time_limit:
             setup = _sized(experiment, setup)
     return setup.model_copy(update={"notices": notices})
 
 
-def _with_backbones(experiment: Experiment) -> Setup:
-    dataset, recipe, hardware = experiment.dataset, experiment.recipe, experiment.hardware
-    setup, weights = Setup(options=grid.first_readings(recipe)), experiment.needs_weights
-    setup.options |= backbone_choice.at_hand(experiment.catalogue, hardware, weights=weights)
-    for option in backbones.options_for(dataset.roles.modalities, recipe).values():
-        if weights and catalogue.named_in(getattr(recipe, option))[1:]:
-            own = setup.applied(recipe)
-            ranking = backbone_choice.rank(dataset, own, option, hardware, experiment.budget)
+def with_backbones(experiment: Experiment) -> Setup:
+    """The backbones, and how much of a long text they read."""
+    dataset, recipe = experiment.dataset, experiment.recipe
+    candidates = backbone_choice.candidates(dataset, recipe, experiment.catalogue)
+    setup = Setup(options=grid.first_readings(recipe))
+    setup.options |= {option: candidates[option][0] for option in experiment.catalogue}
+    if not experiment.needs_weights:
+        return setup
+    ranker = Ranker(experiment)
+    for option, names in candidates.items():
+        if ranking := ranker.backbones(option, names, setup.applied(recipe)):
             setup.rankings[option], setup.options[option] = ranking, ranking[0].name
+    recipe = setup.applied(recipe)
+    is_open = "text" in dataset.roles.modalities and not (recipe.windows or recipe.max_tokens)
+    if is_open and (windows := ranker.windows(recipe)) > 1:
+        setup.options["windows"] = windows
+        notice(
+            f"Long texts are read whole, in up to {windows} windows, which did better on a sample."
+        )
     return setup
 
 
 def _sized(experiment: Experiment, setup: Setup) -> Setup:
-    runners_up = {option: [c.name for c in each[1:]] for option, each in setup.rankings.items()}
     recipe = setup.applied(experiment.recipe)
+    fallbacks: list[HyperParams] = [{"windows": 1}] * (recipe.windows != experiment.recipe.windows)
+    fallbacks += [{option: c.name} for option, each in setup.rankings.items() for c in each[1:]]
     try:
-        sized = Sizer(replace(experiment, recipe=recipe), runners_up).setup()
+        sized = Sizer(replace(experiment, recipe=recipe), fallbacks).setup()
     except TooShort as short:
         raise _too_short(recipe, short.seconds_more) from None
     if sized.options:

@@ -36,8 +36,8 @@ def repeats(first: Comparison, out: Path) -> dict[str, Repeats]:
         with without_notices():
             other = dataset.resplit(reseeded)
         if not np.array_equal(other.split.train, dataset.split.train):
-            splits.append(_scores(_rerun(first, other, recipe, f"split {number + 1}", out)))
-        seeds.append(_scores(_rerun(first, dataset, reseeded, f"seed {number + 1}", out)))
+            splits.append(_scores(rerun(first, other, recipe, f"split {number + 1}", out)))
+        seeds.append(_scores(rerun(first, dataset, reseeded, f"seed {number + 1}", out)))
     if len(splits) < len(seeds):
         notice("The split is given, or is by time, so only the training was repeated.")
     return {
@@ -60,7 +60,7 @@ def learning_curve(whole: Comparison, out: Path) -> LearningCurve | None:
     for share in SHARES:
         fewer = dataset.with_share(share, recipe.seed)
         if MIN_ROWS <= (rows := len(fewer.split.train)) < train and rows + more not in scores:
-            again = _rerun(whole, fewer, recipe, f"{rows + more:,} rows", out)
+            again = rerun(whole, fewer, recipe, f"{rows + more:,} rows", out)
             scores[rows + more] = _scores(again)
             half = again.on_test(best) if best in again.trained else None
     scores[train + more] = _scores(whole)
@@ -87,13 +87,13 @@ def without_leaks(whole: Comparison, out: Path) -> Leak | None:
         "search": (),
     }
     fewer, recipe = replace(dataset, roles=roles), recipe.model_copy(update=options)
-    if not (again := _rerun(whole, fewer, recipe, "without leaks", out)).trained:
+    if not (again := rerun(whole, fewer, recipe, "without leaks", out)).trained:
         return Leak(columns=columns)
     score = again.scored[again.best].test[dataset.task.metric]
     return Leak(columns=columns, method=again.best, score=score)
 
 
-def _rerun(first: Comparison, dataset: Dataset, recipe: Recipe, name: str, out: Path) -> Comparison:
+def rerun(first: Comparison, dataset: Dataset, recipe: Recipe, name: str, out: Path) -> Comparison:
     context = context_for(dataset, recipe, first.context.hardware, first.context.budget)
     with without_notices():
         return train_methods(dataset, context, Journal(out / PROGRESS / name, f"{name}, "))

@@ -31,8 +31,7 @@ def run(experiment: Experiment, notices: list[str], *, overwrite: bool) -> None:
             journal.keep_setup(prepared.setup)
             with tracking.logging_to(experiment.recipe, experiment.folder, is_resumed=bool(saved)):
                 comparison = _train(prepared, journal)
-                best = comparison.best  # By validation score.
-                refitted = refit(comparison, best, journal) if experiment.recipe.refit else None
+                refitted = refit(comparison, comparison.best, journal)
                 results = results_of(
                     experiment, prepared, comparison, refitted, journal.out, notices
                 )

@@ -11,7 +11,8 @@ from topwork.service.registry import PRETRAINED, Method
 SECONDS_TO_EXIT = 1.0
 """To write the reports and end the process."""
 DIAGNOSIS_SHARE, MAX_DIAGNOSIS_SECONDS = 0.08, 60
-SHARE_BEFORE_A_REFIT = 0.55
+SHARES_BEFORE_A_REFIT = {False: 1, None: 0.9, True: 0.55, "all": 0.55}
+"""For each value of --refit."""
 MIN_BASELINE_SHARE = 0.2
 SECONDS_TO_SAVE, MIN_SECONDS_TO_SCORE = 1.0, 3.0
 SAFETY_MARGIN = 1.1
@@ -23,12 +24,12 @@ USUAL_EPOCHS = 2
 def for_methods(recipe: Recipe, left: float) -> float:
     """Of the seconds that a run has left, those for the comparison itself."""
     left -= min(DIAGNOSIS_SHARE * (recipe.time_limit or 0), MAX_DIAGNOSIS_SECONDS)
-    return left * (SHARE_BEFORE_A_REFIT if recipe.refit else 1)
+    return left * SHARES_BEFORE_A_REFIT[recipe.refit]
 
 
 def limit_for(recipe: Recipe, seconds_more: float) -> float:
     """The time limit that would give the comparison this much more."""
-    share = (1 - DIAGNOSIS_SHARE) * (SHARE_BEFORE_A_REFIT if recipe.refit else 1)
+    share = (1 - DIAGNOSIS_SHARE) * SHARES_BEFORE_A_REFIT[recipe.refit]
     return (recipe.time_limit or 0) + seconds_more / share
 
 

@@ -13,17 +13,18 @@ from topwork.finetune.data.writers import write_table
 from topwork.finetune.features.dataset import Dataset
 from topwork.service import loading, run_folder
 from topwork.service.dispensable import dispensable
-from topwork.service.evaluation import findings, report_samples, selection, slices, verdict
+from topwork.service.evaluation import findings, report_samples, slices, verdict
 from topwork.service.evaluation.comparison import Comparison
 from topwork.service.evaluation.intervals import Predictions
 from topwork.service.evaluation.pairing import save_for_pairing
-from topwork.service.experiment import reruns
-from topwork.service.experiment.experiment import Experiment
+from topwork.service.experiment import folds, reruns
+from topwork.service.experiment.experiment import Experiment, obstacle_to_folds
 from topwork.service.experiment.planning import Prepared
 from topwork.service.experiment.refit import Refitted
 from topwork.service.results import REFIT, Origin, Results
 
 LIBRARIES = ("topwork", "torch", "transformers", "timm", "accelerate", "tokenizers", "numpy")
+MAX_TEST_ROWS_TO_SUGGEST_FOLDS = 500
 
 
 def results_of(
@@ -37,20 +38,27 @@ def results_of(
     dataset, best = comparison.dataset, comparison.trained[comparison.best]
     emit(Started("diagnosis"))
     model = loading.load_on(out / best.scored.model, experiment.hardware)
-    found = findings.diagnose(findings.Diagnosis(comparison, model), out)
+    is_small = len(dataset.test) < MAX_TEST_ROWS_TO_SUGGEST_FOLDS and not experiment.recipe.folds
+    would_help = is_small and not obstacle_to_folds(dataset, experiment.recipe)
+    found = findings.diagnose(findings.Diagnosis(comparison, model, would_help), out)
     with dispensable("the report's mistakes and maps"):
         report_samples.write(comparison, model, out)
     _write_split(dataset, out)
 
     # A refit that the time limit cut short may be the worse model.
     final = refitted if refitted and not refitted.record.cut_short else None
-    outputs = best.test_outputs if not final or final.outputs is None else final.outputs
-    tested = Predictions.of(best.task, dataset.test, outputs)
+    task, outputs = best.task, best.test_outputs
+    if final and final.outputs is not None:
+        task, outputs = final.task, final.outputs
+    tested = Predictions.of(task, dataset.test, outputs)
     save_for_pairing(dataset.test, dataset.test_as_given, outputs, out)
     against = prepared.reference.compare(tested, outputs) if prepared.reference else None
 
     leak, repeats = reruns.without_leaks(comparison, out), reruns.repeats(comparison, out)
     curve = reruns.learning_curve(comparison, out)
+    pooled, differences = None, comparison.differences()
+    if experiment.recipe.folds:
+        pooled, differences = folds.pooled(experiment, comparison, out)
     origins = _origins(comparison) if experiment.needs_weights else {}
     plan = replace(experiment, dataset=dataset).plan(notices)
     plan.backbone = " and ".join(each.name for each in origins.values()) or None
@@ -59,13 +67,14 @@ def results_of(
         backbones=origins,
         setup=prepared.setup,
         best=comparison.best,
+        ties=comparison.ties,
         model=REFIT if final else comparison.best,
         weighted=tested.is_weighted,
         leak=leak,
         verdict=[],
-        differences=selection.differences(
-            comparison.scored, comparison.on_test, comparison.best_of
-        ),
+        differences=differences,
+        folds=pooled,
+        folds_would_help=would_help,
         methods=comparison.methods,
         refit=refitted.record if refitted else None,
         findings=found,

@@ -1,9 +1,10 @@
 """Fit a run to its time limit: a larger backbone or image if it allows, and less if it must."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from topwork.finetune.backbones.vision import DINOV2_SIDE, MAX_ENLARGEMENT
+from topwork.finetune.core.catalogue import ENTRIES
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.core.events import notice
 from topwork.finetune.core.trials import HyperParams
@@ -38,11 +39,11 @@ class Step(NamedTuple):
 
 
 class Sizer:
-    def __init__(self, experiment: Experiment, runners_up: Mapping[str, list[str]]) -> None:
-        """`runners_up` are the user's other backbones for each option, best first."""
+    def __init__(self, experiment: Experiment, fallbacks: Sequence[HyperParams]) -> None:
+        """`fallbacks` are the choices that were ranked lower, best first."""
         data, recipe = experiment.dataset, experiment.recipe
         self._data, self._recipe, self._models = data, recipe, experiment.catalogue
-        self._budget, self._runners_up = experiment.budget, runners_up
+        self._budget, self._fallbacks = experiment.budget, fallbacks
         self._profiler = Profiler(data, recipe, experiment.hardware)
         methods = runnable(recipe.methods, data.roles).values()
         self._pretrained = [method for method in methods if method.family != "baseline"]
@@ -86,17 +87,13 @@ class Sizer:
             images = self._data.examples.table.select(self._data.roles.modalities["image"])
             if MAX_ENLARGEMENT * typical_side(images.take(self._data.split.train)) > LARGE_SIDE:
                 yield Step({"image_size": LARGE_SIDE}, (LARGE_SIDE / DINOV2_SIDE) ** 2)
-        for option, (small, large) in self._models.items():
-            if getattr(self._recipe, option) == small.name:
-                yield Step({option: large.name}, large.cost)
+        for option in self._models:
+            entry = ENTRIES[getattr(self._recipe, option)]
+            if entry.larger and {option: entry.larger} not in self._fallbacks:
+                yield Step({option: entry.larger}, ENTRIES[entry.larger].cost / entry.cost)
 
     def _smaller(self, pace: Pace) -> Iterator[HyperParams]:
-        for option, (small, large) in self._models.items():
-            if getattr(self._recipe, option) == large.name:
-                yield {option: small.name}
-        for option, names in self._runners_up.items():
-            for name in names:
-                yield {option: name}
+        yield from self._fallbacks
         for share, tokens in SMALLER:
             if pace.image_side and not self._recipe.image_size:
                 yield {"image_size": round(share * pace.image_side)}

@@ -39,6 +39,7 @@ from topwork.service.evaluation.comparison import Comparison, Trained
 from topwork.service.evaluation.intervals import Predictions, score_intervals
 from topwork.service.experiment import grid, tuning
 from topwork.service.experiment.cost_model import CostModel
+from topwork.service.experiment.cross_validation import cross_validate_contenders
 from topwork.service.experiment.journal import Journal
 from topwork.service.experiment.scheduler import Scheduler
 from topwork.service.experiment.tuning import Validated
@@ -91,6 +92,7 @@ def train_methods(
         if "epochs" in method.hyperparameters:
             gc.collect()  # The optimiser's state sits in reference cycles.
     journal.keep_only(comparison.methods)
+    cross_validate_contenders(comparison, journal)
     return comparison
 
 
@@ -188,8 +190,8 @@ def _train(
     if dataset.has_few_rows:
         budget = context.budget.within(soft=SHARE_BEFORE_RETRAINING * context.budget.left)
         validated, tried = tuning.tune(method, dataset, replace(context, budget=budget))
-        final = tuning.retrain(method, validated.config, dataset, context, dataset.seen)
-        return validated, tried, final
+        everything = tuning.on_all(dataset.seen, validated.config, dataset, context)
+        return validated, tried, tuning.fit_again(method, validated.config, everything)
     is_open = method.family == "fine-tuned" and not context.recipe.learning_rate
     has_spare = is_last and is_open and context.budget.is_limited
     validated, tried = tuning.tune(method, dataset, context, may_use_spare_time=has_spare)

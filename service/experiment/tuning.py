@@ -21,7 +21,7 @@ from topwork.finetune.tasks import ValidationScore
 from topwork.finetune.training.context import FitContext
 from topwork.finetune.training.fitted import Fitted, Search
 from topwork.service.evaluation.comparison import FitConfig
-from topwork.service.evaluation.intervals import Predictions, paired_interval
+from topwork.service.evaluation.selection import HeldOut, is_clearly_worse
 from topwork.service.experiment import grid
 from topwork.service.registry import (
     FROM_SCRATCH,
@@ -73,7 +73,8 @@ def tune(
 def validate(method: Method, dataset: Dataset, context: FitContext) -> Validated:
     """With few rows, a method that is quick to solve is cross-validated."""
     recipe, task = context.recipe, context.task
-    folds = dataset.folds(recipe.seed) if method.is_solved else [context.split]
+    is_folded = method.is_solved and dataset.has_few_rows
+    folds = dataset.folds(recipe.seed) if is_folded else [context.split]
 
     def on_each_fold(params: HyperParams) -> list[Fitted]:
         return [_fit(method, replace(context, split=f, fixed_params=params)) for f in folds]
@@ -95,23 +96,29 @@ def validate(method: Method, dataset: Dataset, context: FitContext) -> Validated
     return Validated(fits[0], config, rows, outputs, result)
 
 
-def retrain(
-    method: Method, config: FitConfig, dataset: Dataset, context: FitContext, rows: LabelledExamples
-) -> Fitted:
-    """On the training and validation rows together, and on any that follow them in `rows`."""
+def out_of_fold(
+    method: Method, config: FitConfig, dataset: Dataset, context: FitContext
+) -> tuple[Rows, Tensor]:
+    """The training rows, and their outputs from models that did not learn them."""
+    folds = dataset.folds(context.recipe.seed)[1:]
+    outputs = [fit_again(method, config, replace(context, split=fold)).outputs for fold in folds]
+    return np.concatenate([fold.validation for fold in folds]), torch.cat(outputs)
+
+
+def fit_again(method: Method, config: FitConfig, context: FitContext) -> Fitted:
     recipe, params, device = config
+    return _fit(method, replace(context, recipe=recipe, hardware=device, fixed_params=params))
+
+
+def on_all(
+    rows: LabelledExamples, config: FitConfig, dataset: Dataset, context: FitContext
+) -> FitContext:
+    """To train on the training and validation rows, and on any that follow them in `rows`."""
     shared = context.shared
     if len(rows) > len(dataset.seen):
-        shared = Features(rows, dataset.roles, recipe, device, dataset.unlabelled)
+        shared = Features(rows, dataset.roles, config.recipe, config.hardware, dataset.unlabelled)
     split = context.split._replace(train=np.flatnonzero(context.task.knows(rows.labels)))
-    again = replace(
-        context,
-        shared=shared,
-        targets=context.task.targets_of(rows),
-        recipe=recipe,
-        hardware=device,
-    )
-    return _fit(method, replace(again, split=split, fixed_params=params))
+    return replace(context, shared=shared, targets=context.task.targets_of(rows), split=split)
 
 
 def _fit(method: Method, context: FitContext) -> Fitted:
@@ -180,14 +187,7 @@ class _Sweep:
 
     def _wins_clearly(self, ours: Validated, theirs: Validated) -> bool:
         rows, task = self._dataset.seen.take(ours.rows), self._context.task
-        targets = task.targets_of(rows)
-        sides = (
-            Predictions.of(
-                task.calibrated(outputs, targets).with_rule(outputs, targets), rows, outputs
-            )
-            for outputs in (ours.outputs, theirs.outputs)
-        )
-        return paired_interval(next(sides), next(sides)).low > 0
+        return is_clearly_worse(*(HeldOut.of(task, rows, each.outputs) for each in (theirs, ours)))
 
 
 def _wins(ours: Validated, theirs: Validated) -> bool:

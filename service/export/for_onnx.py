@@ -28,7 +28,8 @@ class Whole(nn.Module):
     def forward(self, **arguments: Tensor) -> Tensor:
         if isinstance(self.backbone, TextBackbone):
             states, mask = self.backbone.states(**arguments), arguments["attention_mask"]
-            embeddings = self.backbone.projection(self.backbone.pooling.of_padded(states, mask))
+            pooled = self.backbone.pooled_by(lambda how, some: how.of_padded(some, mask), states)
+            embeddings = torch.cat(pooled, dim=1)
         else:
             embeddings = self.backbone(Pixels(arguments["pixels"], torch.zeros(0), None))
         return self.task.readout(self.head(embeddings))

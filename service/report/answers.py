@@ -2,8 +2,9 @@
 
 from topwork.finetune.core import metrics
 from topwork.service.evaluation import verdict
+from topwork.service.registry import FROM_SCRATCH
 from topwork.service.report.document import Answer
-from topwork.service.results import NO_TEST, Results
+from topwork.service.results import NO_TEST, REFIT, Results
 from topwork.service.wording import amount, figure, unit
 
 MAX_STEPS = 3
@@ -16,9 +17,10 @@ def answers(results: Results) -> list[Answer]:
 
 
 def _which(results: Results) -> Answer:
-    score = figure(results.metric, results.scored[results.best].test[results.metric].value)
+    score = figure(results.metric, results.final_test[results.metric].value)
     title = "weighted " * results.weighted + metrics.title(results.metric)
     headline = f"{results.best}, with {score} {title}"
+    headline += " once refitted" * (results.tested == REFIT)
     if results.against and results.against.decision != "replace":
         headline = verdict.decision(results.against).format("the old model")
     sentences = [*verdict.on_the_old_model(results.against), *verdict.on_the_best(results)]
@@ -34,6 +36,10 @@ def _worth(results: Results) -> Answer:
         sentences = [needs, *sentences]
     elif verdict.is_undecided_for_time("fine-tuning", results):
         headline = "There was not time to tell"
+    elif verdict.is_disputed("fine-tuning", results):
+        headline = "The evidence is mixed"
+    elif gain.low > 0 and results.scored[results.best].family in FROM_SCRATCH:
+        headline = f"It beat frozen features, but {results.best} was chosen"
     elif gain.low > 0 or gain.high < 0:
         size = f"{amount(results.metric, abs(gain.value))} {unit(results.metric)}"
         headline = f"Yes, it gained {size}" if gain.low > 0 else f"No, it lost {size}"
@@ -43,7 +49,8 @@ def _worth(results: Results) -> Answer:
 
 
 def _trust(results: Results) -> Answer:
-    metric, score = results.metric, results.scored[results.best].test[results.metric]
+    metric = results.metric
+    score = results.folds.score if results.folds else results.final_test[metric]
     doubts = [finding.evidence for finding in results.findings if finding.clouds_the_score]
     reach = max(score.high - score.value, score.value - score.low)
     size = reach if metrics.sign(metric) > 0 else reach / (2 * score.value or 1)
@@ -57,7 +64,8 @@ def _trust(results: Results) -> Answer:
     else:
         headline = f"{'Yes' if size <= NARROW else 'Only roughly'}, to within about {shown}"
     clean = "The test rows chose nothing, and no leak or shift was found that would move it."
-    advice = ["Its interval is wide. More test rows would narrow it."] * (size > NARROW)
+    remedy = "--folds 5" if results.folds_would_help else "More test rows"
+    advice = [f"Its interval is wide. {remedy} would narrow it."] * (size > NARROW)
     return Answer(
         "Can the score be trusted?",
         headline,

@@ -11,11 +11,8 @@ from topwork.service.results import Results, Scored
 from topwork.service.wording import amount, as_flags, cross_validated, duration, figure, size, span
 
 SEARCHED = {"k": "k", "l2": "L2 penalty", "penalty": "Penalty", "leaves": "Leaves"}
-ON_ENOUGH_ROWS = "The marked method was best on validation rows, which alone choose."
-ON_FEW_ROWS = (
-    "With so few rows, the likeliest method is marked unless another clearly beat it on held-out "
-    "rows. Each was then trained again with the validation rows."
-)
+ON_THE_CHOICE = "The marked method was best on held-out rows. The test rows choose nothing."
+ON_FEW_ROWS = "With so few rows, each was then trained again with the validation rows."
 
 
 def score_axis(metric: str, part: str = "Test") -> Axis:
@@ -34,7 +31,7 @@ def scoreboard(results: Results) -> Iterator[Block]:
             score_axis(metric).title,
             "95% interval",
             "Validation",
-            *["5 folds"] * results.few_rows,
+            *["Cross-validation"] * results.is_cross_validated,
             "Training",
             "Rows a second",
             "Size",
@@ -45,19 +42,14 @@ def scoreboard(results: Results) -> Iterator[Block]:
                 figure(metric, scores[name].value),
                 span(metric, scores[name]),
                 figure(metric, method.validation[metric]),
-                *[cross_validated(metric, method)] * results.few_rows,
+                *[cross_validated(metric, method)] * results.is_cross_validated,
                 duration(method.fit_seconds),
                 f"{_speed(results, method):,.0f}",
                 size(method.size_bytes),
             ]
             for name, method in scored.items()
         ],
-        note=" ".join(
-            [
-                ON_FEW_ROWS if results.few_rows else ON_ENOUGH_ROWS,
-                *results.absences,
-            ]
-        ),
+        note=" ".join([ON_THE_CHOICE, *[ON_FEW_ROWS] * results.few_rows, *results.absences]),
         marked=list(scored).index(results.best),
         bars=[(s.low, s.value, s.high) if name in drawn else None for name, s in scores.items()],
     )
@@ -71,6 +63,20 @@ def scoreboard(results: Results) -> Iterator[Block]:
         yield Chart(f"Score against {cost}", dots, Axis(units, is_log=True), score_axis(metric))
 
 
+def folds(results: Results) -> Iterator[Block]:
+    if found := results.folds:
+        metric, scores = results.metric, found.scores
+        yield Table(
+            "",
+            ["Method", score_axis(metric).title, "95% interval", "Folds that chose it"],
+            [
+                [name, figure(metric, s.value), span(metric, s), str(found.chosen.count(name))]
+                for name, s in scores.items()
+            ],
+            f"On {found.rows:,} rows, each tested once. The saved models are the first fold's.",
+        )
+
+
 def backbones(results: Results) -> Iterator[Block]:
     metric = results.metric
     for ranking in results.setup.rankings.values():
@@ -78,7 +84,7 @@ def backbones(results: Results) -> Iterator[Block]:
             "",
             ["Backbone", score_axis(metric, "Held-out").title],
             [[each.name, _figure_if_any(metric, each.score)] for each in ranking],
-            "Each score is a probe's, on a sample of the rows. The marked backbone was used.",
+            "Frozen, on a sample of the rows. They are ranked by their loss and their cost.",
             marked=0,
         )
 
@@ -147,17 +153,18 @@ def training(results: Results) -> Iterator[Block]:
 
 def _search(name: str, method: Scored, metric: str) -> Chart:
     key = next(key for key in SEARCHED if key in method.choice)
+    is_by_loss = (method.search or {}).get("is_by_loss")
     lines, chosen = defaultdict[str, list[Point]](list), list[Point]()
     for trial in method.trials:
         others = (f"{n} {value}" for n, value in trial.choice.items() if n not in (key, "rounds"))
-        point = float(trial.choice[key]), trial.loss if key == "l2" else trial.score
+        point = float(trial.choice[key]), trial.loss if is_by_loss else trial.score
         lines[", ".join(others)].append(point)
         chosen += [point] * (trial.choice == method.choice)
     return Chart(
         f"{name}: the search",
         [*(Series(*line) for line in lines.items()), Series("chosen", chosen, "ring")],
         Axis(SEARCHED[key], is_log=all(x > 0 for line in lines.values() for x, _ in line)),
-        Axis("Validation loss") if key == "l2" else score_axis(metric, "Validation"),
+        Axis("Validation loss") if is_by_loss else score_axis(metric, "Validation"),
     )
 
 

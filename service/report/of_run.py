@@ -35,6 +35,7 @@ def document(run: Path, results: Results, *, no_examples: bool) -> Document:
     of_target = of_classes if task.classes else of_quantities
     parts = {
         "Every method": of_methods.scoreboard(results),
+        "Over all the folds": of_methods.folds(results),
         "The backbones, ranked": of_methods.backbones(results),
         "The options that were searched": of_methods.sweeps(results),
         "Findings and notices": iter(results.notices),

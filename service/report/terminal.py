@@ -10,7 +10,16 @@ from rich.table import Table
 from topwork.finetune.core import metrics
 from topwork.finetune.core.errors import counted, listed, printable
 from topwork.service.evaluation.verdict import on_the_old_model, on_the_refit
-from topwork.service.results import Candidate, Evaluation, Failed, Plan, Results, Slice, Target
+from topwork.service.results import (
+    Candidate,
+    Evaluation,
+    Failed,
+    Folds,
+    Plan,
+    Results,
+    Slice,
+    Target,
+)
 from topwork.service.wording import as_flags, cross_validated, duration, figure, span
 
 MAX_COLUMNS_NAMED = 12
@@ -71,9 +80,9 @@ def show_results(results: Results, folder: Path) -> None:
     for ranking in results.setup.rankings.values():
         _show_ranking(ranking, results.metric)
     table = Table("Method", "Kind", box=box.SIMPLE_HEAD, pad_edge=False)
-    table.collapse_padding = results.few_rows  # Its extra column must fit in 80.
+    table.collapse_padding = results.is_cross_validated  # Its extra column must fit in 80.
     metric = results.metric
-    folded = ["5 folds"] * results.few_rows
+    folded = ["5-fold CV"] * results.is_cross_validated
     for heading in (
         "Validation",
         *folded,
@@ -90,7 +99,7 @@ def show_results(results: Results, folder: Path) -> None:
             name,
             "cut short" if method.cut_short else method.family,
             figure(metric, method.validation[metric]),
-            *[cross_validated(metric, method)] * results.few_rows,
+            *[cross_validated(metric, method)] * results.is_cross_validated,
             figure(metric, method.test[metric].value),
             span(metric, method.test[metric]),
             duration(method.fit_seconds),
@@ -99,6 +108,8 @@ def show_results(results: Results, folder: Path) -> None:
     console().print(table)
     for sentence in [*results.absences, *_searched(results)]:
         say(sentence)
+    if results.folds:
+        _show_folds(results.folds, metric)
     _show_slices(results.slices)
     for sentence in [*results.verdict, *on_the_refit(results)]:
         say(sentence)
@@ -116,6 +127,15 @@ def _show_ranking(ranking: list[Candidate], metric: str) -> None:
     for each in ranking:
         score = "" if each.score is None else figure(metric, each.score)
         table.add_row(printable(each.name), score, style="bold" if each == ranking[0] else None)
+    console().print(table)
+
+
+def _show_folds(folds: Folds, metric: str) -> None:
+    table = Table("Method", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in f"Test {metrics.title(metric)} over {len(folds.chosen)} folds", "95% interval":
+        table.add_column(heading, justify="right")
+    for name, score in folds.scores.items():
+        table.add_row(name, figure(metric, score.value), span(metric, score))
     console().print(table)
 
 

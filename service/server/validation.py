@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from topwork.finetune import tasks
-from topwork.finetune.backbones import catalogue
-from topwork.finetune.core import metrics
+from topwork.finetune.core import catalogue, metrics
 from topwork.finetune.core.errors import InputError, listed, quoted
 from topwork.finetune.core.recipe import Recipe, explain
 from topwork.service import registry

@@ -1,5 +1,6 @@
 """Topwork: baselines and each depth of transfer learning, compared in one call."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,12 @@ __all__ = [
     "predict",
     "report",
 ]
+
+# OpenMP's idle threads spin for milliseconds. On a busy machine they take the core that the thread
+# they wait for needs, and small operations run many times slower. It reads these when it loads.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 # Names are imported on first use, because PyTorch takes seconds to import.
 _HOMES = {

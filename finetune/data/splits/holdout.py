@@ -38,10 +38,12 @@ def make_split(
     hashes: np.ndarray,
     recipe: Recipe,
     times: np.ndarray | None = None,
+    fold: int = 0,
 ) -> Split:
     """Keep the `parts` that the user gave, and cut any that is missing from the other rows.
 
     The rows' `hashes` take the place of a shuffle, so that adding rows moves few of the old ones.
+    With --folds, the test rows are those of this `fold`.
     """
     given = {part: np.flatnonzero(parts == part) for part in ("validation", "test")}
     pool = np.flatnonzero((parts != "validation") & (parts != "test"))
@@ -56,7 +58,9 @@ def make_split(
     draws = np.zeros(len(groups), np.uint64)
     draws[pool] = _draws(groups[pool], hashes[pool], recipe.seed)
     for part, size in wanted.items():
-        if times is None:
+        if recipe.folds and part == "test":
+            held = _fold_numbers(strata[pool], groups[pool], draws[pool], recipe.folds) == fold
+        elif times is None:
             held = _hold_out(strata[pool], groups[pool], draws[pool], max(size, 1))
         else:
             held = _newest(times[pool], groups[pool], size, part)
@@ -70,11 +74,14 @@ def make_split(
     return Split(pool, given["validation"], given["test"])
 
 
-def has_few_rows(split: Split, parts: np.ndarray, outputs: int, recipe: Recipe) -> bool:
-    """Never where the user said how to validate."""
-    is_directed = recipe.time or recipe.validation_share or (parts == "validation").any()
+def may_cross_validate(parts: np.ndarray, recipe: Recipe) -> bool:
+    """Never where the user said how to validate, or where the rows are split by time."""
+    return not (recipe.time or recipe.validation_share or (parts == "validation").any())
+
+
+def has_few_rows(split: Split, outputs: int) -> bool:
     rows = len(split.train) + len(split.validation)
-    return not is_directed and rows <= min(MAX_FEW_ROWS, FEW_ROWS_OF_AN_OUTPUT * outputs)
+    return rows <= min(MAX_FEW_ROWS, FEW_ROWS_OF_AN_OUTPUT * outputs)
 
 
 def folds_of(split: Split, strata: np.ndarray, groups: Rows, seed: int) -> list[Split]:
@@ -97,6 +104,16 @@ def turns_of(strata: np.ndarray, seed: int) -> np.ndarray:
 
 def _default_size(part: str, rows: int) -> float:
     return min(max(0.1 * rows, ENOUGH_HELD_OUT), 0.2 * rows, MAX_HELD_OUT[part])
+
+
+def _fold_numbers(strata: np.ndarray, groups: Rows, draws: np.ndarray, folds: int) -> np.ndarray:
+    """Groups are dealt out, stratum by stratum. A stratum's only group is in no fold, as -1."""
+    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    is_dealt = np.bincount(strata[first])[strata[first]] > 1
+    if is_dealt.sum() < folds:
+        raise InputError(f"There are too few distinct rows for --folds {folds}. Lower it.")
+    turns = np.lexsort((draws[first], strata[first], ~is_dealt)).argsort()
+    return np.asarray(np.where(is_dealt, turns % folds, -1)[group_of])
 
 
 def _newest(times: np.ndarray, groups: Rows, size: float, part: str) -> Rows:

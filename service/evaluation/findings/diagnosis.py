@@ -20,6 +20,7 @@ TRAINING_ROWS_SCORED = 300
 class Diagnosis:
     comparison: Comparison
     best: Model
+    folds_would_help: bool = False
 
     @property
     def dataset(self) -> Dataset:

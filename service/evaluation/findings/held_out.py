@@ -73,6 +73,8 @@ def no_better_than_constant(run: Diagnosis) -> Iterator[Finding]:
 
 def too_few_rows(run: Diagnosis) -> Iterator[Finding]:
     test, task = run.dataset.test, run.best.task
+    if run.comparison.context.recipe.folds:  # Every row is tested.
+        return
     if (groups := len(set(run.on_test.groups))) < MIN_TEST_ROWS:
         score = run.comparison.scored[run.best.method].test[task.metric]
         rows = counted(groups, "row" if groups == len(test) else "group")
@@ -81,7 +83,9 @@ def too_few_rows(run: Diagnosis) -> Iterator[Finding]:
             kind="small test",
             clouds_the_score=True,
             evidence=f"The test has only {rows}, so {reach}.",
-            next_step="Label more rows, or see how far it moves with --repeats 5.",
+            next_step="Label more rows, or test every row with --folds 5."
+            if run.folds_would_help
+            else "Label more rows.",
         )
     names = (
         [n for label in task.canonical(test.labels) for n in as_set(label)] if task.classes else []

@@ -9,9 +9,8 @@ import torch
 
 import topwork
 from tests import samples
-from topwork.finetune.backbones import catalogue
 from topwork.finetune.backbones.hardware import Hardware
-from topwork.finetune.core import hub
+from topwork.finetune.core import catalogue, hub
 from topwork.finetune.core.errors import InputError
 from topwork.service.cli import main
 from topwork.service.experiment import backbone_choice

@@ -10,10 +10,9 @@ import torch
 import topwork
 from tests import samples
 from topwork.baselines import knn
-from topwork.finetune.backbones import catalogue
 from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import VisionBackbone
-from topwork.finetune.core import budget, hub
+from topwork.finetune.core import budget, catalogue, hub
 from topwork.finetune.core.events import listening
 from topwork.finetune.training import loop
 from topwork.service.experiment import profiler, training, tuning
