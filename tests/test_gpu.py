@@ -101,3 +101,21 @@ def test_fp16_trains_with_loss_scaling(tmp_path):
     losses = [epoch["train_loss"] for epoch in full.history["epochs"][1:]]
     assert full.precision == "fp16"
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("method", [n for n, m in registry.METHODS.items() if m.is_on_request])
+def test_the_methods_on_request_learn_too(method, tmp_path):
+    backbone = samples.random_text_backbone(tmp_path / "backbone")
+    options = {"backbone": backbone, "out": tmp_path / "run", "quiet": True}
+    run = topwork.fit(samples.texts(80), method=method, **options)
+    assert run.results.final_test["accuracy"].value > 0.75
+
+
+def test_a_table_gets_the_same_scores_as_on_the_cpu(tmp_path):
+    def scores(device):
+        options = {"label": "price", "device": device, "out": tmp_path / device, "quiet": True}
+        results = topwork.compare(samples.houses(), **options).results
+        return {name: each.test["r2"].value for name, each in results.scored.items()}
+
+    assert scores("cuda") == pytest.approx(scores("cpu"), abs=0.01)

@@ -177,9 +177,13 @@ class TrainStep:
             return False
         return True
 
+    @torch.no_grad()
     def _swap(self) -> None:
+        """By value, since cuDNN keeps a recurrent layer's weights in one buffer."""
         for weight, average in zip(self.state, self._averages, strict=True):
-            weight.data, average.data = average.data, weight.data
+            kept = weight.clone()
+            weight.copy_(average)
+            average.copy_(kept)
 
     @torch.no_grad()
     def _add_to_average(self) -> None:

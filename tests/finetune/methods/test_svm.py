@@ -1,27 +1,26 @@
 import numpy as np
-import pytest
-import torch
 from sklearn.kernel_ridge import KernelRidge
 
+import topwork
+from tests import samples
 from topwork.finetune.methods import svm
-from topwork.finetune.tasks import Regression, Targets
 
 
-@pytest.mark.parametrize(("support", "tolerance"), [(600, 1e-3), (300, 0.03)])
-def test_the_solution_is_kernel_ridge_or_close_to_it_with_fewer_vectors(
-    support, tolerance, monkeypatch
-):
-    monkeypatch.setattr(svm, "MAX_SUPPORT_VECTORS", support)
-    monkeypatch.setattr(svm, "ROWS_AT_ONCE", 250)
-    rows = torch.randn(600, 3, generator=torch.Generator().manual_seed(0))
-    targets = torch.nn.functional.one_hot((rows.norm(dim=1) > 1.5).long()).float()
-    truth = Targets(targets, torch.tensor([0.2, 1.8] * 300))
-    weights = truth.weights.numpy()
-    ((_, head),) = svm.solve(Regression("r2", "ab"), rows, truth, gamma=1.0, penalties=[0.3])
+def test_it_is_kernel_ridge_on_all_rows_with_the_share_that_it_chose(train, monkeypatch):
+    monkeypatch.setattr(svm, "MAX_ROWS_TO_SEARCH_ON", 50)
+    data = samples.noisy(samples.texts(40), 0.3)
+    run = train(data, methods="svm", validation=samples.texts(9, 1), test=samples.texts(9, 2))
+    head, choice = run.load("svm").network.head, run.results.scored["svm"].choice
+    vectors = head.vectors.numpy()
+    assert vectors.shape == (len(data), 3 * 64)
+    share = vectors[:, 64:].var(0).sum() / vectors.var(0).sum()
+    assert abs(share - choice["intermediate"]) < 0.02
 
-    scaled, mean = head.scaler(rows).numpy(), np.average(targets, 0, weights)
-    exact = KernelRidge(alpha=0.3, kernel="rbf", gamma=1 / 3).fit(
-        scaled, targets.numpy() - mean, weights
-    )
-    assert len(head.vectors) == support
-    assert np.abs(head(rows).numpy() - exact.predict(scaled) - mean).mean() < tolerance
+    # The rows' last-block features tell which support vector each one became.
+    embedded = np.array(topwork.embed(run.load("svm"), data)["embedding"].to_pylist())
+    scaled = (embedded - head.scaler.centre[:64].numpy()) / head.scaler.scale[:64].numpy()
+    order = np.linalg.norm(vectors[:, None, :64] - scaled, axis=2).argmin(1)
+    targets = np.equal.outer(np.array(data["label"])[order], list(samples.WORDS)).astype(float)
+    exact = KernelRidge(alpha=choice["penalty"], kernel="rbf", gamma=choice["gamma"] / (3 * 64))
+    exact.fit(vectors, targets - targets.mean(0))
+    np.testing.assert_allclose(head.weight, exact.dual_coef_, rtol=0.02, atol=0.02)
