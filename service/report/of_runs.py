@@ -51,9 +51,10 @@ def _best_models(runs: Mapping[Path, Results]) -> Table:
     rows = []
     for run, results in runs.items():
         metric, best = results.metric, results.scored[results.best]
-        score = f"{figure(metric, best.test[metric].value)} {metrics.title(metric)}"
+        test = results.final_test[metric]
+        score = f"{figure(metric, test.value)} {metrics.title(metric)}"
         costs = duration(best.fit_seconds), size(best.size_bytes), f"{results.rows.test:,}"
-        rows.append([str(run), results.best, score, span(metric, best.test[metric]), *costs])
+        rows.append([str(run), results.best, score, span(metric, test), *costs])
     header = ["Run", "Method", "Test score", "95% interval", "Training", "Size", "Test rows"]
     return Table("", header, rows, words=2)
 

@@ -41,7 +41,7 @@ def test_knn_searches_k_and_both_distances_and_takes_the_best(image_run):
 def test_constant_gives_the_training_frequencies(train):
     data = samples.texts(30).sort_by("label")[:70]
     held = samples.texts(2, seed=1)
-    model = train(data, methods="constant", validation=held, test=held).load()
+    model = train(data, methods="constant", validation=held, test=held).load("constant")
     np.testing.assert_allclose(model.predict_proba(["any"]), [[3 / 7, 3 / 7, 1 / 7]], atol=1e-4)
 
 

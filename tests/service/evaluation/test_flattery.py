@@ -155,7 +155,7 @@ def test_a_rare_label_is_not_put_on_every_row_nor_averaged_without_test_rows(tra
 @pytest.mark.parametrize(("reach", "start"), [(0.02, "Yes"), (0.08, "Only roughly"), (0.197, "No")])
 def test_a_wide_interval_is_not_called_trustworthy(train, reach, start):
     results = train(samples.houses(600), label="price", methods="linear", ignore="sold").results
-    score = results.scored["linear"].test["r2"]
+    score = results.final_test["r2"]
     score.low, score.high = score.value - reach, score.value
     assert answers(results)[2].headline.startswith(start)
 

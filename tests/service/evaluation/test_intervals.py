@@ -6,8 +6,7 @@ from benchmarks import coverage
 from benchmarks.coverage import graded
 from tests.samples import evenly
 from topwork.finetune.tasks import Regression
-from topwork.service.evaluation import intervals, selection, verdict
-from topwork.service.results import Interval, Results, Scored
+from topwork.service.evaluation import intervals
 
 
 @pytest.mark.parametrize(("right", "rows"), [(15, 20), (90, 100), (2_870, 3_080)])
@@ -49,45 +48,3 @@ def test_a_smaller_error_is_a_gain_and_its_interval_is_the_normal_one():
     gains = 10 * (abs(errors[1]) - abs(errors[0]))
     expected = gains.mean() + np.array([0, -1.96, 1.96]) * gains.std() / 2_000**0.5
     assert [gap.value, gap.low, gap.high] == pytest.approx(expected, abs=0.06)
-
-
-def judged(**methods):
-    """The best and the verdict, for (family, validation score, test rows right out of 400)."""
-    scored, rows = {}, {}
-    for name, (family, validation, right) in methods.items():
-        rows[name] = graded(np.arange(400) < right)
-        scored[name] = Scored(
-            family=family,
-            validation={"accuracy": validation},
-            test={"accuracy": Interval(value=right / 400, low=0, high=1)},
-            **dict.fromkeys(["fit_seconds", "predict_seconds", "size_bytes"], 1),
-            **dict.fromkeys(["precision", "model", "predictions"], ""),
-        )
-
-    def best_of(names):
-        return selection.by_score({n: graded(np.arange(100) < 100 * methods[n][1]) for n in names})
-
-    gaps, best = selection.differences(scored, rows.get, best_of), best_of(scored)
-    results = Results.model_construct(
-        best=best, metric="accuracy", methods=scored, differences=gaps
-    )
-    return best, *verdict.on_transfer(results)
-
-
-def test_each_side_is_chosen_on_validation_and_a_tie_goes_to_the_cheaper():
-    best, pretraining, tuning = judged(
-        linear=("baseline", 0.8, 300),
-        mlp=("baseline", 0.7, 390),
-        probe=("frozen", 0.9, 360),
-        full=("fine-tuned", 0.9, 361),
-    )
-    assert best == "probe"
-    assert pretraining.startswith("Pretraining gained 15.0 points")
-    assert "probe against linear" in pretraining
-    assert tuning.startswith("The test cannot tell whether fine-tuning helped")
-
-
-def test_a_loss_is_called_a_loss_and_an_unasked_question_gets_no_answer():
-    _, tuning, doubt = judged(probe=("frozen", 0.8, 360), top=("fine-tuned", 0.9, 320))
-    assert tuning.startswith("Fine-tuning lost 10.0 points")
-    assert "which chose top" in doubt

@@ -125,7 +125,7 @@ def test_runs_that_read_other_columns_are_paired_by_whole_rows(train):
         for inputs in (["area", "town"], ["area"])
     )
     found = pairing.between(both.folder, one.folder)
-    scores = [run.results.scored["linear"].test["r2"].value for run in (both, one)]
+    scores = [run.results.refit.test["r2"].value for run in (both, one)]
     assert (found.rows, found.gain.value) == (100, pytest.approx(scores[0] - scores[1]))
 
 

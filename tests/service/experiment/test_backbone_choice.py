@@ -1,7 +1,9 @@
 import os
+import random
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -9,21 +11,24 @@ import torch
 
 import topwork
 from tests import samples
-from topwork.finetune.backbones.hardware import Hardware
-from topwork.finetune.core import catalogue, hub
+from topwork.finetune.core import catalogue
+from topwork.finetune.core.budget import UNLIMITED
 from topwork.finetune.core.errors import InputError
+from topwork.finetune.tasks import ValidationScore
 from topwork.service.cli import main
-from topwork.service.experiment import backbone_choice
+from topwork.service.experiment import planning
+from topwork.service.experiment.experiment import Sources, define
+from topwork.service.experiment.ranking import Ranker
 
-MINILM = catalogue.CATALOGUE[0].name
+MINILM, E5 = (entry.name for entry in catalogue.small("English text"))
 
 
 def test_candidates_are_ranked_and_one_that_is_missing_is_skipped(train, tiny_text_backbone):
     names = [tiny_text_backbone, "no such/model", MINILM]
-    run = train(samples.texts(), backbone=names, methods="probe", validation_share=0.5)
+    run = train(samples.texts(), backbone=names, methods="probe")
     first, second = run.results.setup.rankings["backbone"]
     assert (first.name, second.name) == (MINILM, tiny_text_backbone)
-    assert first.score == run.results.scored["probe"].validation["accuracy"] > second.score
+    assert first.score >= second.score
     assert run.results.backbone == MINILM
     assert any(notice.startswith("Skipped no such/model") for notice in run.results.notices)
     assert "The backbones, ranked" in (run.folder / "report.md").read_text()
@@ -69,20 +74,79 @@ def test_the_default_backbone_follows_the_language(texts, use):
     cells = [f"{texts[row % len(texts)]} {row}" for row in range(120)]
     data = pa.table({"text": cells, "label": ["a", "b"] * 60})
     planned = topwork.plan(data, input="text", device="cpu", quiet=True)
-    assert planned.backbone == catalogue.small_and_large(use)[0].name
+    assert planned.backbone == " or ".join(entry.name for entry in catalogue.small(use))
 
 
-def test_a_gpu_gets_the_large_model_unless_it_cannot_be_downloaded(monkeypatch):
-    models = {"backbone": catalogue.small_and_large("images")}
-    gpu = replace(Hardware.choose("cpu"), device=torch.device("cuda"))
-    monkeypatch.setattr(hub, "fetch", lambda name, weights: None)
-    assert backbone_choice.at_hand(models, gpu, weights=True)["backbone"].endswith("base")
+def reviews(count):
+    """Only their tone tells the labels apart."""
+    things = ["film", "soup", "hotel", "phone", "lecture", "garden", "train", "novel", "sofa"]
+    tones = {
+        "good": ["superb", "not bad at all", "a delight", "never dull", "worth it", "flawless"],
+        "bad": ["dreadful", "not good at all", "a chore", "never fun", "a waste", "hopeless"],
+    }
+    rows = [(f"the {thing} was {tone}", k) for thing in things for k in tones for tone in tones[k]]
+    return pa.table(dict(zip(["text", "label"], zip(*rows[:count], strict=True), strict=True)))
 
-    def refuse(name, weights):
-        raise InputError("No network.")
 
-    monkeypatch.setattr(hub, "fetch", refuse)
-    assert backbone_choice.at_hand(models, gpu, weights=True)["backbone"].endswith("small")
+def test_by_default_the_small_backbones_are_ranked_and_the_first_is_used(train):
+    results = train(reviews(60), backbone=None, methods="svm", input="text").results
+    ranking = [each.name for each in results.setup.rankings["backbone"]]
+    assert sorted(ranking) == sorted([MINILM, E5])
+    assert results.backbones["text"].name == ranking[0]
+
+
+@pytest.fixture
+def ranked(monkeypatch):
+    """The order of the catalogue's backbones, if they had these losses."""
+
+    def ranked(losses, rows=150, device="cpu"):
+        def score(_, recipe):
+            if (loss := losses[recipe.backbone.split("/")[1]]) is None:
+                raise InputError("No network.")
+            return ValidationScore(0.5, loss, "accuracy")
+
+        monkeypatch.setattr(Ranker, "_score", score)
+        recipe = topwork.Recipe(max_tokens=256, device="cpu")
+        experiment = define(Sources(samples.texts(rows // 3)), recipe, UNLIMITED, Path(), None)
+        hardware = replace(experiment.hardware, device=torch.device(device))
+        setup = planning.with_backbones(replace(experiment, hardware=hardware))
+        return [each.name.split("/")[1] for each in setup.rankings["backbone"]]
+
+    return ranked
+
+
+@pytest.mark.parametrize(("loss", "first"), [(0.99, "all-MiniLM-L6-v2"), (0.9, "e5-small-v2")])
+def test_a_slower_backbone_must_earn_its_time(ranked, loss, first):
+    assert ranked({"all-MiniLM-L6-v2": 1, "e5-small-v2": loss})[0] == first
+
+
+@pytest.mark.parametrize(
+    ("rows", "device", "is_tried"),
+    [(150, "cpu", False), (900, "cpu", True), (6_000, "cpu", False), (6_000, "cuda", True)],
+)
+def test_the_winners_larger_model_is_tried_on_a_small_set_or_a_gpu(ranked, rows, device, is_tried):
+    losses = {"all-MiniLM-L6-v2": 1, "e5-small-v2": 0.8, "e5-base-v2": 0.6}
+    assert ranked(losses, rows, device)[0] == ("e5-base-v2" if is_tried else "e5-small-v2")
+
+
+def test_one_of_the_catalogue_that_cannot_be_downloaded_is_left_out(ranked):
+    losses = {"all-MiniLM-L6-v2": 1, "e5-small-v2": None, "all-mpnet-base-v2": None}
+    assert ranked(losses, 900) == ["all-MiniLM-L6-v2"]
+
+
+@pytest.mark.parametrize("place", ["start", "end"])
+def test_long_texts_are_read_whole_only_where_that_helps(train, place):
+    short, rng = samples.texts(40), random.Random(0)
+
+    def padded(text):
+        first, rest = rng.choices(samples.FILLERS, k=260), " ".join([text] * 8)
+        return f"{' '.join(first)} {rest}" if place == "end" else f"{rest} {' '.join(first * 4)}"
+
+    data = short.set_column(0, "text", pa.array(map(padded, short["text"].to_pylist())))
+    run = train(data, methods="svm")
+    assert ("windows" in run.results.setup.options) == (place == "end")
+    assert run.results.final_test["accuracy"].value > 0.9
+    assert "windows" not in train(data, methods="probe", windows=1).results.setup.options
 
 
 def test_the_catalogue_is_listed(capsys):

@@ -6,9 +6,6 @@ from hypothesis import strategies as st
 from tests import samples
 from topwork.finetune.data.examples import Split
 from topwork.finetune.data.splits.holdout import folds_of
-from topwork.finetune.tasks.classification import Classification
-from topwork.service.evaluation import selection
-from topwork.service.evaluation.intervals import Predictions
 
 FEW, TEST = samples.noisy(samples.texts(10), 0.2), samples.texts(20, seed=1)
 
@@ -18,7 +15,8 @@ def test_with_few_rows_the_saved_models_learn_them_all(train):
     assert run.results.few_rows
     assert len(run.load("knn").network.head.targets) == 30
     folded = [name for name, each in run.results.scored.items() if each.cross_validation]
-    assert folded == ["constant", "linear", "knn", "probe", "svm"]
+    assert set(folded) >= {"constant", "linear", "knn", "probe", "svm"}
+    assert not run.results.refit
     probe = run.results.scored["probe"]
     assert run.results.scored["full"].curve[0].validation_score == probe.validation["accuracy"]
 
@@ -26,15 +24,19 @@ def test_with_few_rows_the_saved_models_learn_them_all(train):
 def test_cross_validation_never_scores_a_row_that_it_learnt(train):
     """Random labels, which a model that had seen them would get right."""
     scored = train(samples.noisy(samples.texts(20), 1), test=TEST).results.scored
-    for name in "linear", "knn", "probe", "svm":
-        assert scored[name].cross_validation["accuracy"] < 0.6, name
+    folded = {name: each.cross_validation for name, each in scored.items() if each.cross_validation}
+    assert set(folded) >= {"linear", "knn", "mlp", "probe", "svm"}
+    assert set(folded) & {"top", "full"}
+    for name, scores in folded.items():
+        assert scores["accuracy"] < 0.6, name
 
 
 @pytest.mark.parametrize("option", [{"validation_share": 0.2}, {"validation": TEST}])
 def test_the_users_own_way_to_validate_is_kept(train, option):
-    run = train(FEW, test=TEST, methods="knn", **option)
+    run = train(FEW, test=TEST, methods="linear,knn", **option)
     assert not run.results.few_rows
-    assert len(run.load().network.head.targets) == run.results.rows.train
+    assert not run.results.is_cross_validated
+    assert len(run.load("knn").network.head.targets) == run.results.rows.train
 
 
 @given(st.lists(st.integers(0, 12), min_size=4, max_size=60), st.integers(0, 9))
@@ -46,27 +48,6 @@ def test_folds_hold_out_each_row_once_and_keep_groups_together(groups, seed):
     for train, validation, _ in folds:
         assert len(train) + len(validation) == len(rows)
         assert not set(groups[train]) & set(groups[validation])
-
-
-def held_out(right, rows):
-    task, truth = Classification("accuracy", ("a", "b")), samples.evenly(np.arange(rows) % 2)
-    targets = truth.values.numpy()
-    return Predictions(
-        task, truth, np.where(np.arange(rows) < right, targets, 1 - targets), np.arange(rows)
-    )
-
-
-@pytest.mark.parametrize(
-    ("others", "best"),
-    [
-        ({"probe": held_out(72, 100)}, "svm"),
-        ({"linear": held_out(95, 100)}, "linear"),
-        # svm has the first twenty rows right too, and they are all that full was tried on.
-        ({"full": held_out(20, 20)}, "svm"),
-    ],
-)
-def test_only_a_clear_win_on_the_same_rows_displaces_the_favourite(others, best):
-    assert selection.on_few_rows({"svm": held_out(70, 100)} | others) == best
 
 
 def test_two_rows_of_a_class_are_enough_for_every_method(train):

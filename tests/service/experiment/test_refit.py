@@ -1,10 +1,18 @@
+import shlex
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import torch
 from sklearn.metrics import accuracy_score
 
 import topwork
 from tests import samples
+from topwork.finetune.training.step import TrainStep
+from topwork.service.cli import main
+from topwork.service.report.of_run import command
+from topwork.service.run_folder import read_results
 
 DATA = samples.noisy(samples.texts(40), 0.3)
 VALIDATION, TEST = (samples.noisy(samples.texts(15, seed), 0.3) for seed in (1, 2))
@@ -13,7 +21,8 @@ VALIDATION, TEST = (samples.noisy(samples.texts(15, seed), 0.3) for seed in (1, 
 def test_a_refit_is_a_fit_to_both_parts_with_the_chosen_settings_and_rule(train):
     run = train(DATA, validation=VALIDATION, test=TEST, methods="linear", refit=True)
     both, chosen = pa.concat_tables([DATA, VALIDATION]), run.results.scored["linear"].choice
-    direct = train(both, validation=VALIDATION, test=TEST, methods="linear", **chosen).load()
+    direct = train(both, validation=VALIDATION, test=TEST, methods="linear", **chosen)
+    direct = direct.load("linear")
     refit = run.load("refit")
     np.testing.assert_allclose(refit.network.head.weight, direct.network.head.weight, atol=1e-5)
     assert refit.task == run.load("linear").task != direct.task
@@ -28,9 +37,39 @@ def test_a_refit_changes_nothing_else(train, method):
     plain, run = (train(DATA, methods=method, refit=refit) for refit in (False, True))
     assert list(run.results.methods) == [method]
     assert run.verdict == plain.verdict
+    assert not plain.results.refit
     assert run.results.scored[method].test == plain.results.scored[method].test
     assert run.load("refit").method == method
     assert run.results.refit.rows == run.results.rows.train + run.results.rows.validation
+
+
+@pytest.mark.parametrize("method", ["top", "lora", "full"])
+def test_by_default_a_fine_tuned_model_goes_on_with_the_validation_rows(
+    train, method, monkeypatch, keep_last_epoch
+):
+    steps, step = [], TrainStep.step
+    monkeypatch.setattr(TrainStep, "step", lambda *args: steps.append(args[3]) or step(*args))
+    run = train(DATA, validation=VALIDATION, test=TEST, methods=method, epochs=3)
+    rows = np.concatenate(steps)[3 * len(DATA) :]
+    assert sorted(rows[rows >= len(DATA)]) == list(len(DATA) + np.arange(len(VALIDATION)))
+    assert len(set(rows)) == len(rows) == 2 * len(VALIDATION)
+
+    def weights(model):
+        return torch.cat([each.flatten() for each in model.network.encoder.parameters()])
+
+    start = weights(train(DATA, methods="probe").load())
+    earlier, refit = weights(run.load(method)), weights(run.load())
+    assert 0 < (refit - earlier).norm() < (earlier - start).norm() / 2
+    score = accuracy_score(TEST["label"], run.load().predict(TEST))
+    assert run.results.final_test["accuracy"].value == pytest.approx(score)
+
+
+def test_the_command_can_skip_the_refit_and_its_report_says_how(train, tmp_path):
+    options = {"backbone": None, "label": "price", "methods": "linear"}
+    pq.write_table(samples.houses(), path := tmp_path / "houses.parquet")
+    typed = shlex.split(command(train(path, refit=False, **options).results))[1:]
+    assert main([*typed, "--out", str(tmp_path / "again")]) == 0
+    assert read_results(tmp_path / "again").model == "linear"
 
 
 def test_trees_are_refitted_for_the_rounds_that_were_chosen(train):
