@@ -188,6 +188,10 @@ class Task(ABC):
     def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:
         return self.class_weighted(targets).mean(self.loss(outputs, targets.values)).item()
 
+    def smooth_score(self, outputs: Tensor, targets: Targets) -> float:
+        """Lower is better. It compares unlike methods, and does not move in steps."""
+        return self.held_out_loss(outputs, targets)
+
     @abstractmethod
     def decide(self, outputs: Tensor) -> np.ndarray:
         """All that the metrics need to know of each row's outputs."""

@@ -61,6 +61,14 @@ class Labelling(Task):
     def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:
         return self.smoothed_loss(self.logits(outputs), targets)
 
+    def smooth_score(self, outputs: Tensor, targets: Targets) -> float:
+        """The Brier score. Log loss would be ruled by the few rows that a method is surest of."""
+        is_known = (targets.values.view(len(outputs), -1) < self.width).all(1)
+        logits, targets = self.logits(outputs[is_known]), targets.take(is_known)
+        chances = logits.softmax(1) if self.ACTIVATION == "softmax" else logits.sigmoid()
+        errors = (chances - self.as_vectors(targets.values)).square().sum(1)
+        return self.class_weighted(targets).mean(errors).item() if len(errors) else 0.0
+
     def disagreement(self, exact: Tensor, rough: Tensor) -> str | None:
         ours, theirs = (
             self.decode(each, probabilities=False)["prediction"] for each in (exact, rough)

@@ -30,8 +30,8 @@ class HeldOut(NamedTuple):
         return len(self.outputs)
 
     @property
-    def loss(self) -> float:
-        return self.predictions.task.held_out_loss(self.outputs, self.predictions.truth)
+    def smooth_score(self) -> float:
+        return self.predictions.task.smooth_score(self.outputs, self.predictions.truth)
 
     def first(self, rows: int) -> HeldOut:
         return HeldOut(self.predictions.take(np.arange(rows)), self.outputs[:rows])
@@ -59,8 +59,8 @@ def is_clearly_worse(ours: HeldOut, theirs: HeldOut) -> bool:
 
 
 def _best_on_equal_rows(held_out: Mapping[str, HeldOut]) -> str:
-    """A score moves in steps, and its top is much luck. The loss is smooth, and settles ties."""
-    return min(ties(held_out), key=lambda name: float(f"{held_out[name].loss:.6g}"))
+    """The top of a metric that moves in steps is much luck, so a smooth score settles ties."""
+    return min(ties(held_out), key=lambda name: float(f"{held_out[name].smooth_score:.6g}"))
 
 
 def _goodness(each: HeldOut) -> float:

@@ -30,15 +30,15 @@ def held_out(wrong, rows=100, doubt=1.0):
     return HeldOut(Predictions(task, truth, task.decide(outputs), np.arange(rows)), outputs)
 
 
-def test_a_lead_of_one_row_counts_for_less_than_a_lower_loss():
+def test_a_lead_of_one_row_counts_for_less_than_a_smooth_score():
     methods = {"lucky": held_out(range(10)), "steady": held_out(range(5, 16), doubt=10)}
     assert selection.ties(methods) == ["lucky", "steady"]
     assert selection.best(methods) == "steady"
 
 
-def test_a_clear_lead_in_the_metric_wins_whatever_the_loss():
-    methods = {"right": held_out(range(10)), "calibrated": held_out(range(20), doubt=100)}
-    assert methods["calibrated"].loss < methods["right"].loss
+def test_a_clear_lead_in_the_metric_wins_whatever_the_smooth_score():
+    methods = {"right": held_out(range(10)), "calibrated": held_out(range(17), doubt=100)}
+    assert methods["calibrated"].smooth_score < methods["right"].smooth_score
     assert selection.best(methods) == "right"
 
 
