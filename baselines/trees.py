@@ -24,6 +24,7 @@ MAX_ROUNDS = 2_000
 MAX_TREES = 30_000
 """A round grows one tree for each output."""
 PATIENCE = 50
+BINS_OF_A_COLUMN, BINS_OF_A_TABLE, ROWS_OF_A_BIN = (15, 255), 2**15, 32
 SETTINGS = {
     "learning_rate": 0.05,
     "feature_fraction_bynode": 0.5,
@@ -114,6 +115,7 @@ def _grow(data: FitData, leaves: int, context: FitContext) -> tuple[Trees, int]:
         "objective": slopes,
         "num_class": task.width,
         "num_leaves": leaves,
+        "max_bin": _bins(train),
         "seed": context.recipe.seed % 2**31,
     }
     booster = lightgbm.train(
@@ -128,6 +130,14 @@ def _grow(data: FitData, leaves: int, context: FitContext) -> tuple[Trees, int]:
     trees = Trees(task.width, len(text))
     trees.text, trees.start = torch.frombuffer(text, dtype=torch.uint8), start
     return trees, booster.best_iteration or booster.current_iteration()
+
+
+def _bins(features: Any) -> int:
+    """Each split scans every bin. In a short, wide table, that is nearly all of the work."""
+    rows = features.shape[0]
+    filled_columns = max(1, features.size // rows)
+    bins = max(rows // ROWS_OF_A_BIN, BINS_OF_A_TABLE // filled_columns)
+    return int(np.clip(bins, *BINS_OF_A_COLUMN))
 
 
 def _for_lightgbm(features: Batch) -> Batch:

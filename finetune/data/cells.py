@@ -68,6 +68,8 @@ def tidy_column(column: pa.ChunkedArray) -> pa.Array:
         return pa.array([tidy(value) for value in values_of(column)], pa.large_string())
     cells = pc.utf8_trim_whitespace(column.cast(pa.large_string()).fill_null("")).combine_chunks()
     unusual = pc.invert(pc.string_is_ascii(cells))
+    if not unusual.true_count:
+        return cells
     return pc.replace_with_mask(cells, unusual, mapped(tidy, cells.filter(unusual)))
 
 

@@ -158,7 +158,7 @@ class Examples:
 
     def find(self, column: str) -> str | None:
         """The heading that the user means: as typed, or else apart from case and spaces."""
-        if column in self.table.column_names:
+        if self.table.schema.get_all_field_indices(column):
             return column
         matches = [name for name in self.table.column_names if folded(name) == folded(column)]
         if len(matches) > 1:

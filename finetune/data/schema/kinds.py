@@ -13,7 +13,9 @@ from topwork.finetune.data.cells import ANSWERS, Parsed, tidy_column
 from topwork.finetune.data.schema import dates, numbers
 
 MAX_UNREADABLE = 0.1
-"""The share of a column of numbers or dates that may be something else."""
+"""The share of a column of numbers that may be something else."""
+MAX_UNREADABLE_DATES = 0.02
+"""Less, since some numbers of eight digits are dates by chance."""
 FEW_VALUES = 50
 MIN_WORDS_OF_A_SENTENCE = 6
 NAME_OF_A_KEY = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key)$|^(index|idx)$)|[a-z]I[dD]$")
@@ -76,8 +78,7 @@ def examine(name: str, sample: pa.ChunkedArray, rows: int) -> ColumnType:
 
 def is_row_index(name: str, table: pa.Table) -> bool:
     """Whole numbers with no heading of their own. In a file sorted by label, they give it away."""
-    headings = table.column_names
-    is_unnamed = name == headings[0] == "column 1" and "column 2" not in headings
+    is_unnamed = name == table.field(0).name == "column 1" and "column 2" not in table.column_names
     if not (is_unnamed or NAME_OF_AN_INDEX.fullmatch(name)):
         return False
     values, is_unreadable = numbers.parse(table[name])
@@ -86,17 +87,23 @@ def is_row_index(name: str, table: pa.Table) -> bool:
 
 def are_codes(cells: Collection[str]) -> bool:
     """Such as postal ones: they have leading zeros, and not by one slip of the hand."""
-    padded = sum(LEADING_ZERO.fullmatch(cell) is not None for cell in cells)
+    padded = len(list(filter(LEADING_ZERO.fullmatch, cells)))
     return padded > len(cells) / 50 or (padded > 0 and len(set(map(len, cells))) == 1)
 
 
 def _plain_kind(sample: pa.ChunkedArray, distinct: set[str]) -> Kind | None:
-    # Few numbers of eight digits are dates by chance.
-    if _fits(dates.DateParser().parse(sample), 0.02):
+    if _are_dates(sample):
         return "date"
     if are_codes(distinct) and max(map(len, distinct)) > 2:
         return None
     return "number" if _fits(numbers.parse(sample), MAX_UNREADABLE) else None
+
+
+def _are_dates(sample: pa.ChunkedArray) -> bool:
+    """Dates are slow to parse, and the first cells of most columns rule them out."""
+    parse, allowed = dates.DateParser().parse, MAX_UNREADABLE_DATES * len(sample)
+    faults = parse(sample[: int(2 * allowed) + 1]).is_unreadable.sum()
+    return bool(faults <= allowed) and _fits(parse(sample), MAX_UNREADABLE_DATES)
 
 
 def _fits(parsed: Parsed, tolerance: float) -> bool:

@@ -30,11 +30,16 @@ MARKS = {"point": (".", ","), "comma": (",", ".")}
 """The decimal mark, and the mark that then groups the thousands."""
 
 MAY_BE_AMBIGUOUS = r"[.,]\d{3}(\D|$)"
-SUFFIX = r"^(?P<number>.*\d)(?P<suffix>\s*[\pL°\"/][\pL°\"/. ]{0,15}[23]?)$"
+PLAIN_BUT_AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}\.\d{3}([eE][+-]?\d+)?$"
+BARE = r"^[-+\d.,]*([eE][+-]?\d+)?$"
+SUFFIX = r"^(?P<number>.*\d)(?P<suffix>\s*[\pL°\"/][\pL°\"/. ]*[23]?)$"
+MAX_UNIT = 16
+"""In characters. As a count in the pattern, it would take milliseconds to compile."""
 MAGNITUDES = {"k": 1e3, " k": 1e3, "K": 1e3, "M": 1e6, "bn": 1e9, " bn": 1e9}
 MAGNITUDES_OF_MONEY = {"k": 1e3, "m": 1e6, "mn": 1e6, "million": 1e6, "b": 1e9, "billion": 1e9}
 MIN_SHARE_WITH_THE_UNIT = 0.9
 MIN_GROUPED = 50
+CELLS_TRIED_FIRST = 16
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,10 @@ class NumberParser(NotationParser):
     @classmethod
     def of(cls, column: pa.ChunkedArray) -> Self:
         """For what the column itself shows."""
-        if _is_typed(column):
-            return cls()
+        if _is_typed(column) or _plain(column) is not None:
+            return cls(cls().shown(column))
         cells = _distinct(column)
-        if len(cells) == pc.sum(pc.match_substring_regex(cells, r"^[-\d.,]*$")).as_py():
+        if _are_bare(cells):
             return cls(cls().shown(column))
         _, currencies, units, _ = _parts(cells)
         has_digits = mask_of(pc.match_substring_regex(cells, "[1-9]"))
@@ -90,11 +95,14 @@ class NumberParser(NotationParser):
         return Parsed(np.where(is_unreadable, np.nan, values), is_unreadable)
 
     def _parse(self, column: pa.ChunkedArray) -> Parsed:
+        decimal = self.notation or self.CONVENTION
         if _is_typed(column):
             values = column.cast(pa.float64(), safe=False).to_numpy()
             finite = np.where(np.isfinite(values), values, np.nan)
             return Parsed(finite, np.zeros(len(column), bool))
-        cells, decimal = _as_cells(column), self.notation or self.CONVENTION
+        if decimal == "point" and (plain := _plain(column)) is not None:
+            return Parsed(plain, np.zeros(len(column), bool))
+        cells = _as_cells(column)
         is_missing = says_missing(cells)
         values = np.full(len(cells), np.nan)
         if decimal == "point":
@@ -109,6 +117,9 @@ class NumberParser(NotationParser):
 
     def read_rows(self, examples: Examples, name: str) -> tuple[Parsed, np.ndarray]:
         column = examples.table[name]
+        is_settled = self.notation == "point" and (self.is_stated or not examples.first_found)
+        if is_settled and not self.unit and (plain := _plain(column)) is not None:
+            return Parsed(plain, np.zeros(len(plain), bool)), np.zeros(len(plain), bool)
         if examples.is_workbook and self.notation == "comma" and self.shown(column) != "comma":
             # A cell that a workbook holds as a number comes with a point, whatever it looked like.
             as_typed = replace(self, notation="point").parse(column).values
@@ -118,6 +129,8 @@ class NumberParser(NotationParser):
         return super().read_rows(examples, name)
 
     def ambiguous(self, column: pa.ChunkedArray) -> np.ndarray:
+        if _plain(column) is not None:
+            return _has(column, PLAIN_BUT_AMBIGUOUS).copy()
         is_ambiguous = _has(column, MAY_BE_AMBIGUOUS).copy()
         if len(rows := np.flatnonzero(is_ambiguous)):
             distinct = _as_cells(column.take(rows)).dictionary_encode()
@@ -126,6 +139,11 @@ class NumberParser(NotationParser):
         return is_ambiguous
 
     def votes(self, column: pa.ChunkedArray) -> Counter[str]:
+        if _plain(column) is not None:
+            cells = column.unique()
+            ambiguous = pc.match_substring_regex(cells, PLAIN_BUT_AMBIGUOUS).true_count
+            pointed = pc.match_substring_regex(cells, r"\d\.|\.\d").true_count
+            return Counter(point=pointed - ambiguous, comma=0)
         if not (has_mark := _has(column, "[.,]")).any():
             return Counter(point=0, comma=0)
         cells = _distinct(column.filter(has_mark))
@@ -159,11 +177,36 @@ class NumberParser(NotationParser):
 
 def parse(column: pa.ChunkedArray) -> Parsed:
     """A column that no model has settled, by what it shows itself."""
-    return NumberParser.of(column).parse(column)
+    parser = NumberParser.of(column) if _plain(column) is None else NumberParser()
+    return parser.parse(column)
+
+
+def _plain(column: pa.ChunkedArray) -> np.ndarray | None:
+    """The values, if each cell is missing or as a program writes a float.
+
+    Arrow compiles a pattern anew at each call, which adds up over thousands of columns.
+    """
+    if not is_string(column):
+        return None
+    for may_have_gaps in False, True:
+        with suppress(pa.ArrowInvalid):
+            for cells in column[:CELLS_TRIED_FIRST], column:  # A cast is slow to fail.
+                if may_have_gaps:
+                    cells = pc.if_else(says_missing(cells), None, cells)
+                values: np.ndarray = cells.cast(pa.float64()).to_numpy()
+            return None if np.isinf(values).any() else values.copy()
+    return None
+
+
+def _are_bare(cells: pa.Array) -> bool:
+    """Whether they have no currency, unit or bracket."""
+    return bool(mask_of(pc.match_substring_regex(cells, BARE)).all())
 
 
 def _parts(cells: pa.Array, unit: str = "") -> tuple[pa.Array, np.ndarray, np.ndarray, np.ndarray]:
     """Each cell's bare number, its currency, its unit, and what a "k" or an "M" multiplies by."""
+    if _are_bare(cells):
+        return cells, np.full(len(cells), ""), np.full(len(cells), ""), np.ones(len(cells))
     cells = pc.utf8_normalize(cells, "NFKC")  # Full-width digits, and every kind of space.
     signs = pc.struct_field(pc.extract_regex(cells, CURRENCY), "currency").fill_null("")
     cells = pc.replace_substring_regex(cells, rf"\s*{CURRENCY}\s*", "")
@@ -171,7 +214,9 @@ def _parts(cells: pa.Array, unit: str = "") -> tuple[pa.Array, np.ndarray, np.nd
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # As accountants write a loss.
     found = pc.extract_regex(cells, SUFFIX)
     is_exponent = pc.match_substring_regex(cells, r"\d[eE][23]$")
-    found = pc.if_else(is_exponent, None, found)
+    letters = pc.utf8_trim(pc.struct_field(found, "suffix"), "23")
+    is_long = pc.greater(pc.utf8_length(pc.utf8_ltrim_whitespace(letters)), MAX_UNIT)
+    found = pc.if_else(pc.or_(is_exponent, is_long), None, found)
     suffixes = pc.struct_field(found, "suffix").fill_null("")
     separator = pa.scalar("\0", signs.type)
     endings = pc.binary_join_element_wise(signs, suffixes, separator).dictionary_encode()

@@ -129,11 +129,12 @@ def _find_inputs(
 ) -> tuple[dict[str, Kind], dict[str, str]]:
     """The columns to learn from, and the objection to each of the rest."""
     findings, objections = {}, {}
+    known = [leaks.Label(sample[name]) for name in labels]
     for name in candidates:
         found = (
             kinds.ColumnType(stated[name]) if name in stated else _examine(name, examples, sample)
         )
-        if found.kind != "image" and any(leaks.restates(sample[name], sample[n]) for n in labels):
+        if found.kind != "image" and any(each.is_restated_by(sample[name]) for each in known):
             objections[name] = "a restatement of the label"
         elif found.kind == "image" and _has_no_files(examples, name):
             objections[name] = "paths of images that are not there"

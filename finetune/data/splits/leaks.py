@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from topwork.finetune.core.errors import quoted
@@ -27,24 +28,44 @@ type Explainer = Callable[[np.ndarray], float]
 """From centred targets, [rows, width], the share of their variance that a column explains."""
 
 
-def restates(column: pa.ChunkedArray, label: pa.ChunkedArray) -> bool:
-    """Whether the column is the label under other names, or in other units."""
-    cells = zip(tidy_column(column).to_pylist(), tidy_column(label).to_pylist(), strict=True)
-    pairs = [pair for pair in cells if all(pair)]
-    distinct = set(pairs)
-    if len(pairs) < len(label) / 4 or len(distinct) < 2:
-        return False  # In a few rows, anything can agree by chance.
-    is_one_to_one = all(len(distinct) == len(set(side)) for side in zip(*distinct, strict=True))
-    if is_one_to_one and len(distinct) <= len(pairs) / 2:
-        return True
-    return all(cell == name for cell, name in distinct) or _in_step(column, label)
+class Label:
+    """A label column, read once to be compared with each of the others."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._cells, self._values = tidy_column(column), numbers.parse(column).values
+        self._codes = _codes(self._cells)
+        self._is_quantity = _is_varied(self._values[np.isfinite(self._values)])
+
+    def is_restated_by(self, column: pa.ChunkedArray) -> bool:
+        """Whether the column is the label under other names, or in other units."""
+        codes = _codes(cells := tidy_column(column))
+        rows = np.flatnonzero((codes > 0) & (self._codes > 0))
+        ours, theirs = self._codes[rows], codes[rows]
+        pairs = len(np.unique(ours * (len(codes) + 1) + theirs))
+        if len(rows) < len(codes) / 4 or pairs < 2:
+            return False  # In a few rows, anything can agree by chance.
+        if pairs == len(np.unique(ours)) == len(np.unique(theirs)):
+            is_a_copy = cells.take(rows).equals(self._cells.take(rows))
+            if is_a_copy or pairs <= len(rows) / 2:
+                return True
+        return self._is_quantity and _in_step(numbers.parse(column).values, self._values)
 
 
-def _in_step(column: pa.ChunkedArray, label: pa.ChunkedArray) -> bool:
+def _codes(cells: pa.Array) -> np.ndarray:
+    """A number for each distinct cell, which is 0 for an empty one."""
+    codes = cells.dictionary_encode().indices.to_numpy().astype(np.int64) + 1
+    return np.where(pc.binary_length(cells).to_numpy() > 0, codes, 0)
+
+
+def _is_varied(values: np.ndarray) -> bool:
+    return len(np.unique(values)) >= MIN_DISTINCT_VALUES
+
+
+def _in_step(*quantities: np.ndarray) -> bool:
     """Whether one quantity only ever rises with the other, as a price does with its logarithm."""
-    values = np.stack([numbers.parse(each).values for each in (column, label)])
+    values = np.stack(quantities)
     first, second = values[:, np.isfinite(values).all(0)]
-    if min(len(np.unique(first)), len(np.unique(second))) < MIN_DISTINCT_VALUES:
+    if not (_is_varied(first) and _is_varied(second)):
         return False
     return any((np.diff(side[np.lexsort((side, first))]) >= 0).all() for side in (second, -second))
 
@@ -107,8 +128,9 @@ def _by_neighbours(values: np.ndarray, centred: np.ndarray) -> float:
     shares = [_r2(ordered, ordered[np.where(is_next_nearer, places + 1, places - 1)])]
     sums = np.cumulative_sum(ordered, axis=0, include_initial=True)
     for reach in NEIGHBOURS:
-        starts, ends = (places - reach).clip(min=0), (places + reach + 1).clip(max=len(order))
-        guesses = (sums[ends] - sums[starts] - ordered) / (ends - starts - 1)[:, None]
+        starts, ends = np.maximum(places - reach, 0), np.minimum(places + reach + 1, len(order))
+        others = sums.take(ends, axis=0) - sums.take(starts, axis=0) - ordered
+        guesses = others / (ends - starts - 1)[:, None]
         shares.append(_r2(ordered, guesses))
     return max(shares)
 
@@ -143,4 +165,5 @@ def _is_luck(explained: Explainer, centred: np.ndarray, share: float) -> bool:
 
 
 def _r2(centred: np.ndarray, guesses: np.ndarray) -> float:
-    return float(1 - ((centred - guesses) ** 2).sum() / (centred**2).sum())
+    errors = centred - guesses
+    return float(1 - np.vdot(errors, errors) / np.vdot(centred, centred))
