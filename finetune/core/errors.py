@@ -6,6 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+TO_USE_LESS_MEMORY = (
+    "Use fewer rows or classes, --ignore some columns, give a smaller --backbone, "
+    "--max-tokens or --image-size, or run it with more memory"
+)
+
 
 class InputError(ValueError):
     """The data or the options are at fault. The message names the cause and the way out."""

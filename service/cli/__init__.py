@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from cyclopts import CycloptsError, UnknownOptionError
 from pydantic import ValidationError
 
-from topwork.finetune.core.errors import InputError, NothingTrained, printable
+from topwork.finetune.core.errors import TO_USE_LESS_MEMORY, InputError, NothingTrained, printable
 from topwork.finetune.core.recipe import explain, instead_of
 from topwork.service.cli.commands import app
 from topwork.service.process import run_and_exit, start_the_clock
@@ -42,6 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error), 2)
     except (OSError, NothingTrained) as error:
         return _fail(str(error), 1)
+    except (MemoryError, RuntimeError) as error:
+        from topwork.finetune.backbones.hardware import is_out_of_memory  # It imports PyTorch.
+
+        if not is_out_of_memory(error):
+            raise
+        return _fail(f"Ran out of memory. {TO_USE_LESS_MEMORY}.", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     return 0

@@ -14,7 +14,13 @@ from torch import Tensor
 from topwork.finetune.backbones.hardware import Hardware, is_out_of_memory
 from topwork.finetune.core import metrics
 from topwork.finetune.core.budget import UNLIMITED, Budget, OutOfTime
-from topwork.finetune.core.errors import Diverged, InputError, first_line, is_fatal
+from topwork.finetune.core.errors import (
+    TO_USE_LESS_MEMORY,
+    Diverged,
+    InputError,
+    first_line,
+    is_fatal,
+)
 from topwork.finetune.core.events import (
     Finished,
     Resumed,
@@ -128,8 +134,11 @@ def recording_failure(model: Path) -> Iterator[list[Failed]]:
         if is_fatal(error):
             raise
         kind = "" if isinstance(error, Diverged | InputError) else f"{type(error).__name__}: "
-        causes = {"diverged": isinstance(error, Diverged), "out_of_memory": is_out_of_memory(error)}
-        failures.append(Failed.model_validate({"error": kind + first_line(error), **causes}))
+        reason = kind + first_line(error)
+        if has_no_room := is_out_of_memory(error):
+            reason = f"it ran out of memory. {TO_USE_LESS_MEMORY}"
+        has_diverged = isinstance(error, Diverged)
+        failures.append(Failed(error=reason, diverged=has_diverged, out_of_memory=has_no_room))
     if failures:
         shutil.rmtree(model, ignore_errors=True)
 

@@ -15,6 +15,7 @@ from typing import Any
 from topwork.finetune.core import events, sandbox
 from topwork.finetune.core.atomic import write_text
 from topwork.finetune.core.errors import (
+    TO_USE_LESS_MEMORY,
     InputError,
     NothingTrained,
     counted,
@@ -127,7 +128,7 @@ def _explained(error: Exception) -> str:
     if isinstance(error, InputError | NothingTrained):
         return str(error)
     if isinstance(error, MemoryError):
-        return "The job ran out of memory."
+        return f"The job ran out of memory. {TO_USE_LESS_MEMORY}."
     if is_disk_full(error):
         return "The server's disk is full. Make room, and retry the job."
     traceback.print_exception(error)
