@@ -90,10 +90,7 @@ class Neighbours(Head):
         """Nearer rows count for more."""
         weights = self.weights[places] / (distances + 1e-3)
         weights /= weights.sum(1, keepdim=True)
-        means = weights.new_zeros(len(weights), self.task.width)
-        for weight, place in zip(weights.T, places.T, strict=True):
-            means += weight[:, None] * self.task.as_vectors(self.targets[place])
-        return self.task.outputs_near(means)
+        return self.task.outputs_near(self.task.blended(self.targets[places], weights))
 
 
 def build(task: Task, settings: Settings) -> Head:

@@ -59,6 +59,8 @@ def _json_lines(path: Path, schema: pa.Schema) -> Iterator[Write]:
 def _parquet(path: Path, schema: pa.Schema) -> Iterator[Write]:
     with pq.ParquetWriter(path, schema) as writer:
         yield writer.write_table
+    # Arrow would keep the buffers of every column, and PyTorch cannot reuse them.
+    pa.default_memory_pool().release_unused()
 
 
 WRITERS: dict[str, Writer] = {

@@ -118,7 +118,7 @@ def _read(folder: Path, manifest: Settings, build: Build, hardware: Hardware) ->
     columns, task = manifest["columns"], task_in(folder)
     digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
     head = build(manifest["method"], task, manifest["head"])
-    head.load_state_dict(load_file(folder / HEAD))
+    head.load_state_dict(load_file(folder / HEAD, backend="pread"), assign=True)
     parts = {
         name: _backbone(folder / f"{name}-backbone", settings)
         for name, settings in manifest["backbones"].items()

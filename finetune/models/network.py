@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -85,7 +86,8 @@ class LinearHead(Head):
     def __init__(self, features: int, outputs: int) -> None:
         super().__init__(features=features)
         self.scaler = Scaler(features)
-        self.weight = nn.Parameter(torch.zeros(features, outputs))
+        # NumPy's zeros take no memory until they are used, and loading replaces them unused.
+        self.weight = nn.Parameter(torch.from_numpy(np.zeros((features, outputs), np.float32)))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, features: Matrix) -> Tensor:

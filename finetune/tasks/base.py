@@ -159,6 +159,13 @@ class Task(ABC):
         """Targets in a form that can be averaged, [rows, width]."""
         return targets
 
+    def blended(self, targets: Tensor, weights: Tensor) -> Tensor:
+        """For each row of `weights`, [rows, count], the weighted sum of its targets' vectors."""
+        sums = weights.new_zeros(len(weights), self.width)
+        for weight, target in zip(weights.unbind(1), targets.unbind(1), strict=True):
+            sums += weight[:, None] * self.as_vectors(target)
+        return sums
+
     @abstractmethod
     def outputs_for(self, means: Tensor) -> Tensor:
         """The outputs that predict these averages of `as_vectors`."""
@@ -246,11 +253,11 @@ class Task(ABC):
         return ValidationScore(score, task.held_out_loss(outputs, targets), self.metric)
 
 
-def best_temperature(loss_of: Callable[[Tensor], float], outputs: Tensor) -> float:
+def best_temperature(loss_of: Callable[[float], float]) -> float:
     from scipy.optimize import minimize_scalar
 
     def loss_at(log_temperature: float) -> float:
-        return loss_of(outputs.double() / math.exp(log_temperature))
+        return loss_of(math.exp(log_temperature))
 
     return math.exp(minimize_scalar(loss_at, bounds=(-8, 5), options={"xatol": 1e-3}).x)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -21,6 +21,7 @@ from topwork.finetune.tasks.base import Scores, Targets, ratio
 from topwork.finetune.tasks.labelling import Labelling, as_classes, severity
 
 NO_CLASS = -1
+MAX_OUTPUTS_IN_FP64, OUTPUTS_IN_CACHE = 2**20, 2**17
 ROUGHNESS = 0.1
 """Estimates of a probability under about this say little. With it, one temperature calibrates."""
 
@@ -75,7 +76,14 @@ class Classification(Labelling):
         )
 
     def as_vectors(self, targets: Tensor) -> Tensor:
-        return functional.one_hot(targets, self.width).float()
+        return self.blended(targets[:, None], targets.new_ones(len(targets), 1).float())
+
+    def blended(self, targets: Tensor, weights: Tensor) -> Tensor:
+        return weights.new_zeros(len(weights), self.width).scatter_add_(1, targets, weights)
+
+    def constant_output(self, targets: Targets) -> Tensor:
+        values, weights = targets.values[None], targets.weights[None].float()
+        return self.outputs_for(self.blended(values, weights)[0] / weights.sum())
 
     def outputs_for(self, means: Tensor) -> Tensor:
         # A class that nobody voted for is unlikely, not impossible.
@@ -93,13 +101,24 @@ class Classification(Labelling):
         chances = outputs.softmax(1)
         return chances * (1 - chances) * self.width / (self.width - 1)
 
-    def smoothed_loss(self, logits: Tensor, targets: Targets) -> float:
+    def smoothed_loss(self, outputs: Tensor, targets: Targets) -> Callable[[float], float]:
         known = targets.values < self.width
         if not known.any():
-            return math.log(self.width)
+            return lambda _: math.log(self.width)
         targets = self.class_weighted(targets.take(known))
         doubt = 2 / (len(targets.values) + 2)
-        return targets.mean(self.loss(logits[known], targets.values, doubt)).item()
+        gaps = outputs[known] if outputs.numel() > MAX_OUTPUTS_IN_FP64 else outputs[known].double()
+        gaps -= gaps.amax(1, keepdim=True)
+        own = gaps.gather(1, targets.values[:, None])[:, 0]
+        expected = ((1 - doubt) * own + doubt * gaps.mean(1)).double()
+        blocks = gaps.split(OUTPUTS_IN_CACHE // self.width)
+
+        def loss_at(temperature: float) -> float:
+            # The floor keeps clear of subnormal numbers, which are slow.
+            sums = [(each / temperature).clamp_(min=-80).exp_().sum(1) for each in blocks]
+            return targets.mean(torch.cat(sums).double().log() - expected / temperature).item()
+
+        return loss_at
 
     def choices(self, outputs: Tensor) -> np.ndarray:
         """Each row's class."""
@@ -132,14 +151,11 @@ class Classification(Labelling):
         }
 
     def misses(self, outputs: Tensor, targets: Tensor) -> np.ndarray:
-        logits, choices, rows = (
-            self.logits(outputs).numpy(),
-            self.choices(outputs),
-            np.arange(len(outputs)),
-        )
+        values, choices, rows = outputs.numpy(), self.choices(outputs), np.arange(len(outputs))
         true = targets.numpy()
-        own = np.where(true < self.width, logits[rows, true % self.width], logits.min(1))
-        return severity(logits[rows, choices] - own, choices != true)
+        own = np.where(true < self.width, values[rows, true % self.width], values.min(1))
+        gaps = values[rows, choices].astype(float) - own
+        return severity(gaps / self.temperature, choices != true)
 
     def extremes(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         present, places = np.unique(targets, return_inverse=True)

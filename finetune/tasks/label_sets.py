@@ -1,7 +1,7 @@
 """Any number of labels for each row."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import ClassVar, Self
@@ -101,10 +101,10 @@ class LabelSets(Labelling):
     def curvature(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
 
-    def smoothed_loss(self, logits: Tensor, targets: Targets) -> float:
-        doubt = 2 / (len(logits) * self.width + 2)
+    def smoothed_loss(self, outputs: Tensor, targets: Targets) -> Callable[[float], float]:
+        doubt = 2 / (len(outputs) * self.width + 2)
         softened = self.as_vectors(targets.values).double() * (1 - doubt) + doubt / 2
-        return targets.mean(_cross_entropy(logits, softened)).item()
+        return lambda t: targets.mean(_cross_entropy(outputs.double() / t, softened)).item()
 
     def with_rule(self, outputs: Tensor, targets: Targets) -> Self:
         """A threshold for each label where each counts the same, and else one for all."""

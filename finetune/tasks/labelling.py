@@ -3,9 +3,8 @@
 import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -35,8 +34,11 @@ class Labelling(Task):
         """The classes that occur in these labels."""
 
     @abstractmethod
-    def smoothed_loss(self, logits: Tensor, targets: Targets) -> float:
-        """Against Platt's softened targets: a few rows that are all right justify no certainty."""
+    def smoothed_loss(self, outputs: Tensor, targets: Targets) -> Callable[[float], float]:
+        """At any temperature, against Platt's softened targets.
+
+        A few rows that are all right justify no certainty.
+        """
 
     def unknown(self, labels: np.ndarray) -> list[str]:
         return sorted(self.mentioned(labels) - set(self.names))
@@ -52,14 +54,13 @@ class Labelling(Task):
             notice(f"Scored, but with no validation rows to choose by: {quoted(unheard)}.")
 
     def calibrated(self, outputs: Tensor, targets: Targets) -> Self:
-        loss_of = partial(self.smoothed_loss, targets=targets)
-        return replace(self, temperature=best_temperature(loss_of, outputs))
+        return replace(self, temperature=best_temperature(self.smoothed_loss(outputs, targets)))
 
     def logits(self, outputs: Tensor) -> Tensor:
         return outputs.double() / self.temperature
 
     def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:
-        return self.smoothed_loss(self.logits(outputs), targets)
+        return self.smoothed_loss(outputs, targets)(self.temperature)
 
     def smooth_score(self, outputs: Tensor, targets: Targets) -> float:
         """The Brier score. Log loss would be ruled by the few rows that a method is surest of."""
@@ -82,7 +83,8 @@ class Labelling(Task):
         return outputs / self.temperature
 
     def chance_columns(self, chances: np.ndarray) -> dict[str, pa.Array]:
-        return {f"p_{name}": pa.array(chances[:, i]) for i, name in enumerate(self.names)}
+        columns = np.ascontiguousarray(chances.T)
+        return {f"p_{name}": pa.array(columns[i]) for i, name in enumerate(self.names)}
 
 
 def severity(log_odds: np.ndarray, is_wrong: np.ndarray) -> np.ndarray:

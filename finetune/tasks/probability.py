@@ -42,7 +42,7 @@ class Probability(Regression):
     def calibrated(self, outputs: Tensor, targets: Targets) -> Self:
         loss_of = partial(super().held_out_loss, targets=targets)
         return replace(
-            self, temperature=best_temperature(lambda each: loss_of(each.float()), outputs)
+            self, temperature=best_temperature(lambda t: loss_of((outputs.double() / t).float()))
         )
 
     def held_out_loss(self, outputs: Tensor, targets: Targets) -> float:

@@ -1,4 +1,4 @@
-"""Fit a linear head, in closed form or by L-BFGS, choosing its penalty on validation rows."""
+"""Fit a linear head, by the solver that suits its size, choosing its penalty on validation rows."""
 
 import copy
 import itertools
@@ -14,13 +14,15 @@ from topwork.finetune.core.budget import UNLIMITED, Budget
 from topwork.finetune.core.events import tracked
 from topwork.finetune.models.network import LinearHead
 from topwork.finetune.tasks import Targets, Task
-from topwork.finetune.training import ridge
+from topwork.finetune.training import ridge, stochastic
 from topwork.finetune.training.context import FitContext
 from topwork.finetune.training.fit_data import FitData
 from topwork.finetune.training.fitted import Search
 
 INVERSE_PENALTIES = (0.3, 1, 3, 10, 30, 100, 300, 1_000)
 """As scikit-learn's C for rows of unit length. Each solution is the start of the next."""
+FOR_MANY_CLASSES = (10, 100, 1_000)
+"""Fewer, as each takes long. Thousands of classes need large outputs, and so weak penalties."""
 MIN_EVALUATIONS, MAX_ITERATIONS = 10, 100
 WEIGHT_TOLERANCE = 0.02
 
@@ -43,27 +45,35 @@ def solve_head(data: FitData, context: FitContext, *, per_column: bool) -> Solut
     targets = to_device(data.training, hardware.device)
     is_ridge = data.task.is_least_squares and not recipe.l1 and ridge.is_practical(train)
     exact = ridge.Ridge(train, targets) if is_ridge else None
+    is_stochastic = not recipe.l1 and stochastic.is_needed(train, data.task)
     unit = squared_norms(train).mean().item() / train.shape[0]
     is_given = recipe.l2 is not None or recipe.l1 > 0
-    penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in INVERSE_PENALTIES]
+    grid = FOR_MANY_CLASSES if is_stochastic else INVERSE_PENALTIES
+    penalties = [recipe.l2 or 0.0] if is_given else [unit / c for c in grid]
 
-    search, solutions = Search(is_by_loss=True), list[tuple[LinearHead, Tensor]]()
-    for l2 in tracked("solving", context.candidates("l2", penalties)):
-        if solutions and budget.left < 0:
+    candidates, search = context.candidates("l2", penalties), Search(is_by_loss=True)
+    best = copy.deepcopy(head) if candidates[1:] else head
+    for l2 in tracked("solving", candidates):
+        if search.trials and budget.left < 0:
             search.is_cut_short = True
             break
         if exact:
             exact.solve(head, l2)
+        elif is_stochastic:
+            search.is_cut_short = not stochastic.minimise(
+                head, train, targets, data.task, l2, budget
+            )
         else:
             search.is_cut_short = not minimise(
                 head, train, targets, data.task, recipe.l1, l2, budget
             )
         with torch.no_grad():
             outputs = head(validation).cpu()
-        solutions.append((copy.deepcopy(head), outputs))
         if not search.add({"l2": l2}, data.validation_score(outputs)):
             break
-    return Solution(*solutions[search.chosen], search)
+        best_outputs = outputs
+        best.load_state_dict(head.state_dict())
+    return Solution(best, best_outputs, search)
 
 
 def minimise(

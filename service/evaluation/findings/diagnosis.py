@@ -13,6 +13,7 @@ from topwork.service.evaluation.comparison import Comparison
 from topwork.service.evaluation.intervals import Predictions
 from topwork.service.wording import figure
 
+MAX_OUTPUTS_SCORED = 2**23
 TRAINING_ROWS_SCORED = 300
 
 
@@ -38,6 +39,7 @@ class Diagnosis:
     def training_score(self) -> float:
         """The best model's, on a sample. It is larger where that is cheap."""
         count = TRAINING_ROWS_SCORED * (1 if self.best.network.encoder else 10)
+        count = min(count, MAX_OUTPUTS_SCORED // self.best.task.width)
         rows = np.random.default_rng(0).permutation(self.comparison.context.split.train)[:count]
         sample, task = self.dataset.seen.take(rows), self.best.task
         outputs = self.best.outputs(sample, self.comparison.context.budget)
@@ -61,7 +63,8 @@ class Diagnosis:
     @cached_property
     def _perfect_score(self) -> float:
         """Not always 1 or 0: no log loss is under the targets' own entropy."""
-        task, rows = self.dataset.task, self.comparison.context.split.train[:5_000]
+        task = self.dataset.task
+        rows = self.comparison.context.split.train[: min(5_000, MAX_OUTPUTS_SCORED // task.width)]
         truth = task.targets_of(self.dataset.seen.take(rows))
         return task.scores(task.outputs_for(task.as_vectors(truth.values)), truth)[task.metric]
 

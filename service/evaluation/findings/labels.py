@@ -60,6 +60,7 @@ def out_of_fold(run: Diagnosis) -> OutOfFold | None:
         recipe = context.recipe.model_copy(update={"l2": penalty})
         solution = solve_head(own, replace(context, recipe=recipe), per_column=bool(embeddings))
         outputs[is_held], penalty = solution.outputs, solution.search.choice["l2"]
+        del solution  # With thousands of classes, a head is hundreds of megabytes.
     truth = data.targets.take(rows)
     task = task.calibrated(outputs, truth).with_rule(outputs, truth)
     return OutOfFold(
