@@ -1,6 +1,7 @@
 """Made-up rows and random weights, for timing on a machine with no network."""
 
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,35 @@ def write_texts(folder: Path, training_rows: int) -> Path:
         table = pd.DataFrame({"text": texts, "label": [f"class {label}" for label in labels]})
         table.to_csv(folder / f"{part}.csv", index=False)
     return folder
+
+
+def write_many_classes(path: Path, classes: int) -> Path:
+    """Two to five short texts a class. Each has two of its class's four words, and three others."""
+    rng = np.random.default_rng(0)
+    words = np.array(["".join(rng.choice(list(ascii_lowercase), 4)) for _ in range(classes)])
+    own = rng.integers(classes, size=(classes, 4))
+    labels = rng.permutation(np.repeat(np.arange(classes), rng.integers(2, 6, classes)))
+    chosen = np.hstack(
+        [rng.permuted(own[labels], axis=1)[:, :2], rng.zipf(1.2, (len(labels), 3)) % classes]
+    )
+    texts = [" ".join(row) for row in words[rng.permuted(chosen, axis=1)]]
+    table = pd.DataFrame({"text": texts, "label": [f"c{label}" for label in labels]})
+    table.to_csv(path, index=False)
+    return path
+
+
+def write_wide_table(
+    path: Path, rows: int, columns: int, categorical: int = 0, is_quantity: bool = False
+) -> Path:
+    """The label follows from the last five columns. The first ones may be categorical."""
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(rows, columns)).round(3)
+    cells = {f"x{column}": values[:, column] for column in range(columns)}
+    cells |= {f"x{column}": rng.choice(WORDS[:5], rows) for column in range(categorical)}
+    signal = values[:, -5:].sum(axis=1).round(3)
+    labels = signal if is_quantity else np.where(signal > 0, "yes", "no")
+    pd.DataFrame(cells | {"label": labels}).to_csv(path, index=False)
+    return path
 
 
 def write_photos(folder: Path, training_rows: int, size: tuple[int, int] = (500, 375)) -> Path:
