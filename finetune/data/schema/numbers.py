@@ -208,11 +208,14 @@ def _parts(cells: pa.Array, unit: str = "") -> tuple[pa.Array, np.ndarray, np.nd
     if _are_bare(cells):
         return cells, np.full(len(cells), ""), np.full(len(cells), ""), np.ones(len(cells))
     cells = pc.utf8_normalize(cells, "NFKC")  # Full-width digits, and every kind of space.
-    signs = pc.struct_field(pc.extract_regex(cells, CURRENCY), "currency").fill_null("")
-    cells = pc.replace_substring_regex(cells, rf"\s*{CURRENCY}\s*", "")
+    currency, suffix = CURRENCY, SUFFIX
+    if not pc.string_is_ascii(cells).false_count:  # Unicode's classes are slow to compile.
+        currency, suffix = currency.replace(r"\p{Sc}", "[$]"), suffix.replace(r"\pL", "A-Za-z")
+    signs = pc.struct_field(pc.extract_regex(cells, currency), "currency").fill_null("")
+    cells = pc.replace_substring_regex(cells, rf"\s*{currency}\s*", "")
     cells = pc.replace_substring(cells, "\u2212", "-")
     cells = pc.replace_substring_regex(cells, r"^\((.*)\)$", r"-\1")  # As accountants write a loss.
-    found = pc.extract_regex(cells, SUFFIX)
+    found = pc.extract_regex(cells, suffix)
     is_exponent = pc.match_substring_regex(cells, r"\d[eE][23]$")
     letters = pc.utf8_trim(pc.struct_field(found, "suffix"), "23")
     is_long = pc.greater(pc.utf8_length(pc.utf8_ltrim_whitespace(letters)), MAX_UNIT)

@@ -12,7 +12,7 @@ from topwork.finetune.models.network import LinearHead
 from topwork.finetune.tasks import Classification, Targets
 from topwork.finetune.training import linear, stochastic
 
-CLASSES, TERMS, L2 = 200, 300, 1e-4
+CLASSES, TERMS, L2 = 200, 300, 1e-5
 TASK = Classification("accuracy", tuple(map(str, range(CLASSES))))
 
 
