@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _compare(name: str, contest: Contest, arguments: argparse.Namespace, scratch: Path) -> None:
-    data = converted.folder_of(contest.data, arguments.data, scratch, arguments.every)
+    data = converted.folder_of(contest.data, arguments.data, scratch, arguments.every, contest.rows)
     command, *options = contest.ours.split()
     ours = [command, *converted.as_arguments(data), *options, "--device", arguments.device]
     theirs = [data, *contest.theirs.split()]

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 TEXT, IMAGES = "text_trainer", "image_trainer"
-FULL = "fit --method full"
+FULL = "fit --method full --refit false"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2, E5 = "--epochs 3 --lr 1e-4", "--model intfloat/e5-small-v2"
 
 
 class Contest(NamedTuple):
@@ -13,9 +15,11 @@ class Contest(NamedTuple):
     theirs: str = ""
     backbone: str | None = None
     """Given to both sides. One of `generated.BACKBONES` gets random weights."""
+    rows: int | None = None
+    """The size of a random sample of the training rows."""
 
 
-def text(data: str, epochs: int, theirs: str = "", backbone: str | None = None) -> Contest:
+def text(data: str, epochs: int, theirs: str = "", backbone: str = MINILM) -> Contest:
     return Contest(data, f"{FULL} --epochs {epochs}", TEXT, f"--epochs {epochs} {theirs}", backbone)
 
 
@@ -28,8 +32,12 @@ ON_REAL_DATA = {
     "banking77-full": text("banking77", 5),
     "banking77-distilbert": text("banking77", 3, "--lr 1e-4", "distilbert/distilbert-base-uncased"),
     # Only the speed of the stock settings is wanted, so that run is short.
-    "banking77-stock": Contest("banking77", f"{FULL} --epochs 5", TEXT, "--stock --epochs 0.15"),
-    "sst2": Contest("sst2", FULL, TEXT, "--epochs 3 --lr 1e-4"),
+    "banking77-stock": text("banking77", 5)._replace(theirs="--stock --epochs 0.15"),
+    "banking77-3000": Contest("banking77", "compare", TEXT, "--epochs 5", rows=3_000),
+    "sst2": Contest("sst2", "compare", TEXT, f"{SST2} {E5}"),
+    "sst2-minilm": Contest("sst2", "compare", TEXT, SST2),
+    "sst2-3000": Contest("sst2", "compare", TEXT, f"{SST2} {E5}", rows=3_000),
+    "sst2-3000-minilm": Contest("sst2", "compare", TEXT, SST2, rows=3_000),
     "sst2-full": text("sst2", 3, "--lr 1e-4"),
     "bbc_news-full": text("bbc_news", 3, "--lr 1e-4"),
     "trashnet": Contest("trashnet", "compare", IMAGES),

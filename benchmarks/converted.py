@@ -12,9 +12,11 @@ GENERATORS = {"texts": (generated.write_texts, 20_000), "photos": (generated.wri
 
 
 @cache
-def folder_of(name: str, data: Path | None, scratch: Path, every: int = 1) -> Path:
-    """Keep one row in `every`."""
-    folder = scratch / name
+def folder_of(
+    name: str, data: Path | None, scratch: Path, every: int = 1, sample: int | None = None
+) -> Path:
+    """Keep one row in `every`, and of a table's training rows a random `sample`."""
+    folder = scratch / f"{name}{sample or ''}"
     if name in GENERATORS:
         write, rows = GENERATORS[name]
         return write(folder, rows // every)
@@ -27,7 +29,9 @@ def folder_of(name: str, data: Path | None, scratch: Path, every: int = 1) -> Pa
                 if number % every:
                     photo.unlink()
         else:
-            _table(source)[::every].to_csv(folder / f"{part}.csv", index=False)
+            table = _table(source)
+            table = table.sample(sample, random_state=0) if sample and part == "train" else table
+            table[::every].to_csv(folder / f"{part}.csv", index=False)
     return folder
 
 

@@ -58,7 +58,8 @@ def topwork(arguments: Sequence[str | Path], out: Path) -> Measurement:
     if best.history and len(results.methods) == 1:
         rows = results.rows.train * best.curve[-1].number
         speeds = [rows / best.fit_seconds, rows / sum(epoch.seconds for epoch in best.curve)]
-    return Measurement(results.best, seconds, peak, best.test[results.metric].value, *speeds)
+    score = results.final_test[results.metric].value
+    return Measurement(results.best, seconds, peak, score, *speeds)
 
 
 def run(arguments: Sequence[str | Path]) -> tuple[float, float, str]:

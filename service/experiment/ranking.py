@@ -23,6 +23,8 @@ from topwork.service.results import Candidate
 MIN_ROWS, MAX_ROWS, MAX_TOKENS = 300, 1_000, 25_000
 """Of the sample. A GPU takes the most rows whatever their length."""
 VALIDATION_SHARE = 0.2
+MIN_ROWS_OF_A_CLASS = 4
+"""Of very many classes only some are sampled, since a class's only row cannot be predicted."""
 SECONDS_FOR_THE_WHOLE_SAMPLE = 120
 """A shorter time limit gets a smaller sample, down to a quarter."""
 MAX_SHARE_OF_THE_TIME = 1 / 3
@@ -120,8 +122,14 @@ def _sample(experiment: Experiment) -> Dataset:
     fitting = MAX_TOKENS / backbone_choice.tokens_a_row(data, recipe)
     rows = MAX_ROWS if experiment.hardware.is_cuda else np.clip(fitting, MIN_ROWS, MAX_ROWS)
     rows *= np.clip((recipe.time_limit or np.inf) / SECONDS_FOR_THE_WHOLE_SAMPLE, 1 / 4, 1)
-    fewer = data.with_share((1 - VALIDATION_SHARE) * rows / len(data.split.train), recipe.seed)
     validation = np.random.default_rng(recipe.seed).permutation(data.split.validation)
+    train, strata = data.split.train, data.task.strata(data.examples.labels)
+    if len(present := list(dict.fromkeys(strata[validation]))) > rows / MIN_ROWS_OF_A_CLASS:
+        kept = present[: round(rows / MIN_ROWS_OF_A_CLASS)]
+        validation = validation[np.isin(strata[validation], kept)]
+        train = train[np.isin(strata[train], kept)]
+    fewer = replace(data, split=data.split._replace(train=train))
+    fewer = fewer.with_share((1 - VALIDATION_SHARE) * rows / len(train), recipe.seed)
     split = fewer.split._replace(validation=validation[: round(VALIDATION_SHARE * rows)])
     # Every part of the sample is a fold, unless the rows are split by time.
     return replace(fewer, split=split, has_few_rows=False, may_cross_validate=not recipe.time)

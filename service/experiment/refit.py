@@ -27,7 +27,7 @@ from topwork.service.results import REFIT, Refit
 from topwork.service.run_folder import MODELS
 
 SCORING_OVER_PREDICTING = 1.3
-WARM_LR_SCALE = 1 / 2
+WARM_LR_SCALE = 1 / 4
 """The earlier model is an average of weights, and whole steps would add back their noise."""
 
 
