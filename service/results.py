@@ -82,6 +82,7 @@ class Candidate(BaseModel):
 
     name: str
     score: float | None
+    loss: float | None = None
 
 
 class Setup(BaseModel):

@@ -205,7 +205,7 @@ class Recipe(BaseModel):
     search: Annotated[tuple[str, ...], BeforeValidator(_as_assignments)] = ()
     """OPTION=A,B,C tries each value of a numeric option on validation rows; repeatable."""
     refit: Annotated[bool | Literal["all"] | None, BeforeValidator(_as_refit)] = None
-    """Refit from the start, not warm. "all" adds the test rows; "false" skips the refit."""
+    """Refit the best method from the start; "all" adds the test rows. Default: a quick refit."""
 
     folds: Annotated[int, Field(ge=2, le=20)] | None = None
     """Test every row once, by running the comparison on this many folds."""

@@ -9,14 +9,13 @@ from topwork.finetune.core.budget import Budget, OutOfTime
 from topwork.finetune.core.errors import InputError
 from topwork.finetune.core.events import collecting_notices, notice
 from topwork.finetune.core.recipe import Recipe
-from topwork.finetune.core.trials import HyperParams
 from topwork.finetune.features.dataset import Dataset
 from topwork.finetune.training.context import FitContext
 from topwork.service.evaluation.reference_model import ReferenceModel
 from topwork.service.experiment import backbone_choice, grid, scheduler
 from topwork.service.experiment.experiment import Experiment
 from topwork.service.experiment.ranking import Ranker
-from topwork.service.experiment.sizing import Sizer, TooShort
+from topwork.service.experiment.sizing import Fallback, Sizer, TooShort
 from topwork.service.experiment.training import context_for
 from topwork.service.registry import READING, runnable
 from topwork.service.results import Setup
@@ -24,6 +23,8 @@ from topwork.service.wording import as_flags
 
 SAFETY_MARGIN = 1.3
 """A limit that is suggested must do on a slower day too."""
+FAR_BEHIND = 1.25
+"""A backbone with this many times the best one's loss costs more than dropping rows does."""
 
 
 class Prepared(NamedTuple):
@@ -93,8 +94,12 @@ def with_backbones(experiment: Experiment) -> Setup:
 
 def _sized(experiment: Experiment, setup: Setup) -> Setup:
     recipe = setup.applied(experiment.recipe)
-    fallbacks: list[HyperParams] = [{"windows": 1}] * (recipe.windows != experiment.recipe.windows)
-    fallbacks += [{option: c.name} for option, each in setup.rankings.items() for c in each[1:]]
+    fallbacks = [Fallback({"windows": 1})] * (recipe.windows != experiment.recipe.windows)
+    fallbacks += [
+        Fallback({option: each.name}, (each.loss or 0) > FAR_BEHIND * (first.loss or math.inf))
+        for option, (first, *others) in setup.rankings.items()
+        for each in others
+    ]
     try:
         sized = Sizer(replace(experiment, recipe=recipe), fallbacks).setup()
     except TooShort as short:

@@ -1,6 +1,7 @@
 """Rank backbones, and ways of reading long texts, by cross-validation on a sample of the rows."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.encoding.packing import Tokens
 from topwork.finetune.features.dataset import Dataset
 from topwork.finetune.tasks import ValidationScore
+from topwork.finetune.training.context import FitContext
 from topwork.service.experiment import backbone_choice, tuning
 from topwork.service.experiment.experiment import Experiment
 from topwork.service.experiment.training import context_for
@@ -36,85 +38,88 @@ MIN_TRUNCATED_SHARE, MAX_WINDOWS = 0.1, 16
 class Ranker:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._sample = experiment, _sample(experiment)
-        self._recipe = experiment.recipe.model_copy(update={"methods": (KERNEL_PROBE,)})
-        budget = experiment.budget
-        budget = budget.within(hard=MAX_SHARE_OF_THE_TIME * budget.left)
-        self._context = context_for(self._sample, self._recipe, experiment.hardware, budget)
+        self._budget = experiment.budget.within(hard=MAX_SHARE_OF_THE_TIME * experiment.budget.left)
+        self._scores: dict[Recipe, ValidationScore] = {}
 
     def backbones(self, option: str, names: list[str], recipe: Recipe) -> list[Candidate]:
-        """Best first, or for the catalogue's, best for its cost. Empty if there is no choice."""
-        experiment, is_open = self._experiment, option in self._experiment.catalogue
-
-        def larger(name: str) -> list[str]:
-            entry = catalogue.ENTRIES.get((is_open and catalogue.ENTRIES[name].larger) or "")
-            rows, hardware = experiment.dataset, experiment.hardware
-            is_tried = entry and backbone_choice.can_afford(entry, rows, recipe, hardware)
-            return [entry.name] if entry and is_tried else []
-
-        def ranked() -> list[str]:
-            costs = {name: catalogue.ENTRIES[name].cost if is_open else 1 for name in found}
-            return sorted(found, key=lambda name: _for_its_cost(found[name], costs[name]))
+        """Best first, or of the catalogue's, best for its cost. Empty if there is no choice."""
+        is_open = option in self._experiment.catalogue
+        if not (names[1:] or (is_open and self._larger(names[0], recipe))):
+            return []
+        found, faults = list[Candidate](), dict[str, str]()
 
         def attempt(name: str) -> None:
             emit(Started(name))
             try:
-                found[name] = self._score(recipe.model_copy(update={option: name}))
+                score, loss, _ = self._score(recipe.model_copy(update={option: name}))
+                found.append(Candidate(name=name, score=score, loss=loss))
             except (InputError, Diverged) as error:
                 faults[name] = str(error).removesuffix(".")
             except OutOfTime:
                 notice(f"The time limit left no time to rank {name}.")
+                found.append(Candidate(name=name, score=None))
 
-        if not (names[1:] or larger(names[0])):
-            return []
-        found, faults = dict[str, ValidationScore](), dict[str, str]()
+        def place(each: Candidate) -> float:
+            cost = catalogue.ENTRIES[each.name].cost if is_open else 1
+            return math.inf if each.loss is None else _for_its_cost(each.loss, cost)
+
         for name in names:
             attempt(name)
-        if len(faults) == len(names):
+        if not found:
             several = f"None of the {len(names)} backbones can be used. " * (not is_open)
             raise InputError(f"{several}{faults[names[0]]}.")
-        for name in larger(ranked()[0]) if found else ():
-            attempt(name)
+        if is_open and (larger := self._larger(min(found, key=place).name, recipe)):
+            attempt(larger)
         for name, fault in faults.items():
             notice(f"Skipped {name}: {fault}.")
-        return [
-            *(Candidate(name=name, score=found[name].score) for name in ranked()),
-            *(Candidate(name=name, score=None) for name in names if name not in {*found, *faults}),
-        ]
+        return sorted(found, key=place)
 
     def windows(self, recipe: Recipe) -> int:
         """As many as the texts need, if many are truncated and reading them whole helps."""
         whole = recipe.model_copy(update={"windows": MAX_WINDOWS})
-        try:
-            cut = self._tokens(recipe)
-            if cut.truncated.mean() < MIN_TRUNCATED_SHARE:
-                return 1
-            emit(Started("whole texts"))
-            cost = self._tokens(whole).sizes.sum() / cut.sizes.sum()
-            helps = _for_its_cost(self._score(whole), cost) < _for_its_cost(self._score(recipe), 1)
-        except InputError, Diverged, OutOfTime:  # The run itself reports any fault of its own.
-            return 1
-        return MAX_WINDOWS if helps else 1
+        # The run itself reports any fault of its own.
+        with suppress(InputError, Diverged, OutOfTime):
+            if (cut := self._tokens(recipe)).truncated.mean() >= MIN_TRUNCATED_SHARE:
+                emit(Started("whole texts"))
+                cost = self._tokens(whole).sizes.sum() / cut.sizes.sum()
+                if _for_its_cost(self._score(whole).loss, cost) < self._score(recipe).loss:
+                    return MAX_WINDOWS
+        return 1
+
+    def _larger(self, name: str, recipe: Recipe) -> str | None:
+        larger, experiment = catalogue.ENTRIES[name].larger, self._experiment
+        is_tried = larger and backbone_choice.can_afford(
+            catalogue.ENTRIES[larger], experiment.dataset, recipe, experiment.hardware
+        )
+        return larger if is_tried else None
+
+    def _context(self, recipe: Recipe) -> FitContext:
+        """A new one each time, so that only one candidate is in memory."""
+        own = recipe.model_copy(update={"methods": (KERNEL_PROBE,)})
+        return context_for(self._sample, own, self._experiment.hardware, self._budget)
 
     def _tokens(self, recipe: Recipe) -> Tokens:
-        features = replace(self._context, recipe=recipe).features
-        texts = self._sample.seen.table.select(self._sample.roles.modalities["text"])
-        tokens = features.backbones.preprocessor("text").encode(texts)
-        assert isinstance(tokens, Tokens)
-        return tokens
+        with without_notices():
+            return self._context(recipe).features.tokens()[1]
 
     def _score(self, recipe: Recipe) -> ValidationScore:
-        method, context = METHODS[KERNEL_PROBE], replace(self._context, recipe=recipe)
-        with without_notices():
-            found = tuning.validate(method, self._sample, context)
-            if not self._sample.may_cross_validate:
-                return found.result
-            rows, outputs = tuning.out_of_fold(method, found.config, self._sample, context)
-        truth = context.targets.take(np.concatenate([found.rows, rows]))
-        return context.task.validation_score(torch.cat([found.outputs, outputs]), truth)
+        if recipe not in self._scores:
+            with without_notices():
+                self._scores[recipe] = _cross_validated(self._sample, self._context(recipe))
+        return self._scores[recipe]
 
 
-def _for_its_cost(score: ValidationScore, cost: float) -> float:
-    return score.loss * (1 + GAIN_A_DOUBLING * math.log2(cost))
+def _cross_validated(sample: Dataset, context: FitContext) -> ValidationScore:
+    found = tuning.validate(method := METHODS[KERNEL_PROBE], sample, context)
+    if not sample.may_cross_validate:
+        return found.result
+    rows, outputs = tuning.out_of_fold(method, found.config, sample, context)
+    truth = context.targets.take(np.concatenate([found.rows, rows]))
+    return context.task.validation_score(torch.cat([found.outputs, outputs]), truth)
+
+
+def _for_its_cost(loss: float, cost: float) -> float:
+    return loss * (1 + GAIN_A_DOUBLING * math.log2(cost))
 
 
 def _sample(experiment: Experiment) -> Dataset:

@@ -38,8 +38,14 @@ class Step(NamedTuple):
     """What it is expected to multiply the time of a row by."""
 
 
+class Fallback(NamedTuple):
+    options: HyperParams
+    is_last_resort: bool = False
+    """If so, training on a sample of the rows is tried first."""
+
+
 class Sizer:
-    def __init__(self, experiment: Experiment, fallbacks: Sequence[HyperParams]) -> None:
+    def __init__(self, experiment: Experiment, fallbacks: Sequence[Fallback]) -> None:
         """`fallbacks` are the choices that were ranked lower, best first."""
         data, recipe = experiment.dataset, experiment.recipe
         self._data, self._recipe, self._models = data, recipe, experiment.catalogue
@@ -49,12 +55,12 @@ class Sizer:
         self._pretrained = [method for method in methods if method.family != "baseline"]
         self._baselines = len(methods) - len(self._pretrained)
         self._raw = self._profiler.raw() if self._baselines else 0.0
+        ample = max(AMPLE_ROWS, AMPLE_ROWS_OF_AN_OUTPUT * data.task.width)
+        self._least_share = min(1 / 2, ample / len(data.split.train))
 
     def setup(self) -> Setup:
         options, seconds = self._sized() if self._pretrained else ({}, 0.0)
-        rows, share = len(self._data.split.train), self._share_that_fits(seconds)
-        ample = max(AMPLE_ROWS, AMPLE_ROWS_OF_AN_OUTPUT * self._data.task.width)
-        least = min(1 / 2, ample / rows)
+        share, least = self._share_that_fits(seconds), self._least_share
         if share < least and self._baselines and self._pretrained:
             share = self._share_that_fits(0.0)  # The baselines will have to do.
         if share < least:
@@ -72,9 +78,11 @@ class Sizer:
             if not (tried and self._fits(tried.seconds, tuned=tuned)):
                 break
             options, pace = options | step.options, tried
-        for less in () if options else self._smaller(usual):
+        for less, is_last_resort in () if options else self._smaller(usual):
             if self._fits(pace.seconds, tuned=False):
                 break
+            if is_last_resort and self._share_that_fits(pace.seconds) >= self._least_share:
+                continue
             tried = self._tried(options | less)
             if tried and tried.seconds < (1 - MIN_SAVING) * pace.seconds:
                 options, pace = options | less, tried
@@ -87,18 +95,19 @@ class Sizer:
             images = self._data.examples.table.select(self._data.roles.modalities["image"])
             if MAX_ENLARGEMENT * typical_side(images.take(self._data.split.train)) > LARGE_SIDE:
                 yield Step({"image_size": LARGE_SIDE}, (LARGE_SIDE / DINOV2_SIDE) ** 2)
+        ranked_lower = [each.options for each in self._fallbacks]
         for option in self._models:
             entry = ENTRIES[getattr(self._recipe, option)]
-            if entry.larger and {option: entry.larger} not in self._fallbacks:
+            if entry.larger and {option: entry.larger} not in ranked_lower:
                 yield Step({option: entry.larger}, ENTRIES[entry.larger].cost / entry.cost)
 
-    def _smaller(self, pace: Pace) -> Iterator[HyperParams]:
+    def _smaller(self, pace: Pace) -> Iterator[Fallback]:
         yield from self._fallbacks
         for share, tokens in SMALLER:
             if pace.image_side and not self._recipe.image_size:
-                yield {"image_size": round(share * pace.image_side)}
+                yield Fallback({"image_size": round(share * pace.image_side)})
             if "text" in self._data.roles.modalities and not self._recipe.max_tokens:
-                yield {"max_tokens": tokens}
+                yield Fallback({"max_tokens": tokens})
 
     def _tried(self, options: HyperParams) -> Pace | None:
         try:
