@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from topwork.finetune.backbones.hardware import Hardware
+from topwork.finetune.core import hub
 from topwork.service import run_folder
 
 
@@ -64,6 +65,7 @@ def topwork(arguments: Sequence[str | Path], out: Path) -> Measurement:
 
 def run(arguments: Sequence[str | Path]) -> tuple[float, float, str]:
     """Run Python with these arguments. Return its seconds, its peak GiB and its output."""
+    hub.cap_timeout()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
         process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=errors)

@@ -10,12 +10,15 @@ from hypothesis import settings
 import topwork
 from tests import samples
 from topwork.baselines import mlp, scratch
+from topwork.finetune.core import hub
 from topwork.finetune.tasks import ValidationScore
 from topwork.service.evaluation import report_samples
 from topwork.service.run_folder import read_results
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+hub.cap_timeout()  # Some tests download through the libraries themselves.
 
 ON_CPU = {"device": "cpu", "precision": "fp32", "quiet": True}
 SLOWEST = ("server/test_", "test_devices", "test_every_", "test_resume", "test_export")

@@ -1,6 +1,7 @@
 """A model's name or path becomes a local folder."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ WEIGHT_FORMATS = ["model*.safetensors", "pytorch_model*.bin"]
 """In order of preference. The second is read as tensors only, never as code."""
 DENSE_WEIGHTS = ["*_Dense/model.safetensors", "*_Dense/pytorch_model.bin"]
 """The small layers that a sentence-transformers model may have after its pooling."""
+MAX_TIMEOUT_SECONDS = 86_400
 
 
 def fetch(name: str, *, weights: bool) -> Path:
@@ -63,6 +65,15 @@ def is_offline() -> bool:
     return is_offline_mode()
 
 
+def cap_timeout() -> None:
+    """Some mirrors ask for a timeout of years, and httpcore2 overflows on one of over 24 days."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_ETAG_TIMEOUT > MAX_TIMEOUT_SECONDS:
+        constants.HF_HUB_ETAG_TIMEOUT = MAX_TIMEOUT_SECONDS
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(MAX_TIMEOUT_SECONDS)  # For child processes.
+
+
 def revision_of(folder: Path) -> str | None:
     """The commit that a folder in the Hub's cache holds."""
     return folder.name if folder.parent.name == "snapshots" else None
@@ -89,6 +100,7 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
     from huggingface_hub.utils import httpx
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    cap_timeout()
     try:
         with stage(f"fetching {repository}", 1), disable_progress_bars(), downloading():
             folder = snapshot_download(

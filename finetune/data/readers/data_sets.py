@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from topwork.finetune.core import sandbox
+from topwork.finetune.core import hub, sandbox
 from topwork.finetune.core.errors import InputError, first_line, quoted
 from topwork.finetune.core.events import notice
 from topwork.finetune.data.examples import Examples
@@ -39,6 +39,7 @@ def read_from_hub(address: str) -> Examples:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # It would report each use.
     import datasets
 
+    hub.cap_timeout()
     try:
         data = datasets.load_dataset(match[1], match[2])
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:

@@ -5,6 +5,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http, httpx
 
+from tests import samples
 from topwork.finetune.core import hub
 from topwork.finetune.core.errors import InputError
 
@@ -49,3 +50,11 @@ def test_no_network_is_told_from_offline_mode(answer_with, monkeypatch, is_offli
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
     with pytest.raises(InputError, match=message):
         hub.fetch("some/model@v2", weights=True)
+
+
+def test_a_timeout_of_years_does_not_stop_a_download(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1500000000")
+    huggingface_hub.close_session()  # Only a new connection overflows.
+    assert (hub.fetch(samples.MINILM, weights=False) / "config.json").is_file()
