@@ -49,6 +49,7 @@ class Method:
     memorises: bool = False
     """Whether it is always right on its training rows."""
     caches_frozen_blocks: bool = False
+    reads_intermediates: bool = False
     fallback: str | None = None
     """The method to run if this one does not fit in memory."""
     teacher: str | None = None
@@ -80,6 +81,7 @@ METHODS = {
                   holds="the tokens that recur in its training texts"),
     "probe": Method("finetune.methods.probe", "frozen", (*READING, *PENALTIES), is_solved=True),
     "svm": Method("finetune.methods.svm", "frozen", tuple(READING), is_solved=True,
+                  reads_intermediates=True,
                   holds="the features of its training rows, or of a sample of very many"),
     "top": Method("finetune.methods.top", "fine-tuned", (*TUNING, "top_blocks"), epoch_cost=1.2,
                   can_warm_start=True, caches_frozen_blocks=True),

@@ -186,6 +186,7 @@ class Refit(BaseModel):
     test_is_of_the_earlier_model: bool
     """True once it has learnt from the test rows, and cannot be scored itself."""
     cut_short: bool
+    rule: dict[str, float] = {}
 
 
 class Finding(BaseModel):

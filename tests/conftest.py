@@ -13,6 +13,8 @@ from topwork.baselines import mlp, scratch
 from topwork.finetune.core import hub
 from topwork.finetune.tasks import ValidationScore
 from topwork.service.evaluation import report_samples
+from topwork.service.experiment import cross_validation
+from topwork.service.experiment.cross_validation import MAX_ROWS_TO_FINE_TUNE
 from topwork.service.run_folder import read_results
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -38,6 +40,19 @@ def _quick_collections():
     """A run collects garbage after each method, and sweeping the libraries takes 0.3 s a time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_fine_tuned_folds():
+    """Nearly every table here is small enough for them, and they treble a run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cross_validation, "MAX_ROWS_TO_FINE_TUNE", 0)
+        yield
+
+
+@pytest.fixture
+def fine_tuned_folds(monkeypatch):
+    monkeypatch.setattr(cross_validation, "MAX_ROWS_TO_FINE_TUNE", MAX_ROWS_TO_FINE_TUNE)
 
 
 @pytest.fixture(scope="session")

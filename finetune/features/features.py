@@ -83,6 +83,7 @@ class Sharing(NamedTuple):
 
     frozen_blocks: bool = False
     teacher: bool = False
+    intermediates: bool = False
 
 
 class Features:
@@ -279,7 +280,7 @@ class Features:
         with torch.no_grad():
             width = backbone(to_device(trial, self.hardware.device)).shape[1]
         is_joint = isinstance(inputs, Tokens) and inputs.is_joint
-        if len(rows) <= MAX_ROWS_FOR_INTERMEDIATES and not is_joint:
+        if self.sharing.intermediates and len(rows) <= MAX_ROWS_FOR_INTERMEDIATES and not is_joint:
             backbone = _with_intermediates(backbone, to_device(trial, self.hardware.device))
         quickest = prepacked(backbone, trial, self.hardware)
         with cache.recording(quickest) if cache else nullcontext(quickest) as network:

@@ -82,7 +82,10 @@ def fit(context: FitContext) -> Fitted:
     ((head, outputs),) = tried(order, share, gamma, [penalty])
     if not search.trials:
         search.add(chosen, data.validation_score(outputs))
-    return Fitted(features.pretrained(split).preprocessor, Network(encoders, head), outputs, search)
+    preprocessor, network = features.pretrained(split).preprocessor, Network(encoders, head)
+    return Fitted(
+        preprocessor, network, outputs, search, also_chosen={"vectors": len(head.vectors)}
+    )
 
 
 def _solved(
@@ -94,7 +97,8 @@ def _solved(
     context: FitContext,
 ) -> Iterator[KernelHead]:
     """One head, solved for each penalty in turn."""
-    count = kernel_ridge.support_vectors(len(rows), rows.device, context.budget)
+    earlier = int(context.fixed_params.get("vectors", 0))
+    count = kernel_ridge.support_vectors(len(rows), rows.device, context.budget, earlier)
     head = KernelHead(context.task, rows.shape[1], count, gamma).to(rows.device)
     head.scaler.fit(rows, per_column=True)
     head.scaler.scale /= feature_weights.sqrt()

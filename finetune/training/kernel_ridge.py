@@ -6,6 +6,8 @@ method), and time grows in step with the rows.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -19,8 +21,11 @@ MAX_EXACT_ROWS = {"cuda": 50_000, "cpu": 20_000}
 SHARE_OF_THE_MEMORY = 1 / 3
 BYTES_A_CELL = 12
 """The kernel matrix, its shifted copy and its factor, in fp32."""
-SLOW_FLOPS = 3e10
+SLOW_FLOPS, FAST_FLOPS = 3e10, 1e11
 NYSTROM_SHARE = 1 / 4
+MAX_GROWTH = 1.3
+"""An exact solution stays exact with the validation rows added."""
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 JITTER = 3e-3
 """Lets fp32 factorise a kernel matrix in which some rows are nearly the same."""
 ROWS_AT_ONCE = 2_048
@@ -33,16 +38,20 @@ def rbf(rows: Tensor, vectors: Tensor, gamma: float) -> Tensor:
     return distances.clamp_(min=0).mul_(-gamma / rows.shape[1]).exp_()
 
 
-def support_vectors(rows: int, device: torch.device, budget: Budget = UNLIMITED) -> int:
-    """How many of so many rows there is room and time for."""
+def support_vectors(
+    rows: int, device: torch.device, budget: Budget = UNLIMITED, earlier: int = 0
+) -> int:
+    """How many of so many rows there is room and time for. A refit has no fewer than `earlier`."""
     is_cuda = device.type == "cuda"
-    memory = torch.cuda.mem_get_info()[1] if is_cuda else psutil.virtual_memory().total
+    memory = torch.cuda.mem_get_info()[1] if is_cuda else _host_memory()
     most = min(
         MAX_EXACT_ROWS["cuda" if is_cuda else "cpu"],
         math.sqrt(SHARE_OF_THE_MEMORY * memory / BYTES_A_CELL),
         math.inf if is_cuda else math.cbrt(3 * SLOW_FLOPS * max(budget.left, 1)),
     )
-    return rows if rows <= most else int(NYSTROM_SHARE * most)
+    if rows <= max(most, MAX_GROWTH * earlier):
+        return rows
+    return max(int(NYSTROM_SHARE * most), earlier)
 
 
 def solve(
@@ -55,6 +64,7 @@ def solve(
     budget: Budget = UNLIMITED,
 ) -> Iterator[Tensor]:
     """For each penalty, the coefficients of the support vectors: the first `count` rows."""
+    budget.check(0 if rows.is_cuda else count**3 / 3 / FAST_FLOPS)  # It cannot be interrupted.
     vectors = rows[:count]
     kernel = rbf(vectors, vectors, gamma)
     if count == len(rows):
@@ -77,3 +87,10 @@ def solve(
     for penalty in penalties:
         ridge = torch.cholesky_solve(moments, root_of(gram, penalty + JITTER * len(rows) / count))
         yield torch.linalg.solve_triangular(root.T, ridge, upper=True)
+
+
+def _host_memory() -> int:
+    total: int = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # With no limit, the file is missing or says "max".
+        return min(total, int(CONTAINER_LIMIT.read_text()))
+    return total

@@ -1,7 +1,7 @@
 """Model selection: which of several methods is best, by their predictions on held-out rows."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -19,11 +19,8 @@ class HeldOut(NamedTuple):
     outputs: Tensor
 
     @classmethod
-    def of(cls, task: Task, examples: LabelledExamples, outputs: Tensor) -> Self:
-        """Calibrated on these rows, as the finished model would be."""
-        truth = task.targets_of(examples)
-        task = task.calibrated(outputs, truth).with_rule(outputs, truth)
-        return cls(Predictions.of(task, examples, outputs), outputs)
+    def of(cls, task: Task, examples: LabelledExamples, outputs: Tensor) -> HeldOut:
+        return _calibrated(Predictions.of(task, examples, outputs), outputs)
 
     @property
     def rows(self) -> int:
@@ -34,7 +31,9 @@ class HeldOut(NamedTuple):
         return self.predictions.task.smooth_score(self.outputs, self.predictions.truth)
 
     def first(self, rows: int) -> HeldOut:
-        return HeldOut(self.predictions.take(np.arange(rows)), self.outputs[:rows])
+        if rows == self.rows:
+            return self
+        return _calibrated(self.predictions.take(np.arange(rows)), self.outputs[:rows])
 
 
 def best(held_out: Mapping[str, HeldOut]) -> str:
@@ -61,6 +60,12 @@ def is_clearly_worse(ours: HeldOut, theirs: HeldOut) -> bool:
 def _best_on_equal_rows(held_out: Mapping[str, HeldOut]) -> str:
     """The top of a metric that moves in steps is much luck, so a smooth score settles ties."""
     return min(ties(held_out), key=lambda name: float(f"{held_out[name].smooth_score:.6g}"))
+
+
+def _calibrated(rows: Predictions, outputs: Tensor) -> HeldOut:
+    """On the very rows that judge it, which flatters every method alike."""
+    task = rows.task.calibrated(outputs, rows.truth).with_rule(outputs, rows.truth)
+    return HeldOut(rows._replace(task=task, decisions=task.decide(outputs)), outputs)
 
 
 def _goodness(each: HeldOut) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from topwork.finetune.core import metrics
 from topwork.finetune.core.errors import counted, listed, quoted
 from topwork.service.registry import FROM_SCRATCH, PRETRAINED, Family
-from topwork.service.results import NO_TEST, Against, Difference, Results, Scored
+from topwork.service.results import NO_TEST, REFIT, Against, Difference, Results, Scored
 from topwork.service.wording import amount, duration, ends, figure, span, unit
 
 
@@ -67,29 +67,42 @@ def on_the_best(results: Results) -> list[str]:
     low, high = ends(metric, best.test[metric])
     weighted = f', weighted by "{results.recipe["weight"]}"' * results.weighted
     how = "in cross-validation" if best.cross_validation else "on validation rows"
-    choice = f"Use {name}, the best {how}. It" if len(results.scored) > 1 else name
+    how = f"chosen {how}" if results.ties else f"the best {how}"
+    choice = f"Use {name}, {how}. It" if len(results.scored) > 1 else name
     said = [
         f"{choice} scores {shown[metric]} {metrics.title(metric)} on "
         f"{counted(results.rows.test, 'test row')}{weighted} (95% interval {low} to {high}).",
         *(each.evidence for each in results.findings if each.kind == NO_TEST),
         *on_the_leak(results),
-        *on_the_folds(results),
     ]
-    if results.ties:
-        said.append(f"It ties with {listed(results.ties, 12)}: held-out rows show no clear gap.")
-    if (threshold := best.rule.get("threshold")) == 1:
-        said.append("It never says yes: no threshold kept --min-precision on validation rows.")
-    elif threshold:
-        said.append(
-            f'It says "{results.task.positive}" above a probability of {threshold:.3g}, chosen on '
-            f"validation rows, for {shown['precision']} precision at {shown['recall']} recall."
-        )
     if others := [each for each in ALSO_SAID if each in shown and each != metric]:
         scores = ", ".join(f"{metrics.title(each)} {shown[each]}" for each in others)
         said.append(f"Its other test scores: {scores}.")
     if "coverage" in shown:
         said.append(f"Its 90% prediction intervals hold {shown['coverage']} of the test values.")
-    return said
+    said += on_the_threshold(results)
+    if results.ties:
+        tiebreak = "Brier score" if results.task.classes else "loss"
+        said.append(
+            f"Held-out rows do not show {name} to be better than {listed(results.ties, 12)}. "
+            f"The {tiebreak} broke the tie."
+        )
+    return [*said, *on_the_folds(results)]
+
+
+def on_the_threshold(results: Results) -> list[str]:
+    """Of the model that the run stands for. A refit's may come from more rows."""
+    refit = results.refit if results.tested == REFIT else None
+    subject, model = ("Its refit", refit) if refit else ("It", results.scored[results.best])
+    if not (threshold := model.rule.get("threshold")):
+        return []
+    if threshold == 1:
+        return [f"{subject} never says yes: no threshold kept --min-precision on held-out rows."]
+    precision, recall = (figure(each, model.test[each].value) for each in ("precision", "recall"))
+    return [
+        f'{subject} says "{results.task.positive}" above a probability of {threshold:.3g}, chosen '
+        f"on held-out rows, for {precision} precision at {recall} recall."
+    ]
 
 
 def on_the_folds(results: Results) -> list[str]:
@@ -228,10 +241,11 @@ def _answer(name: str, gap: Difference, results: Results) -> str:
             f"so this run cannot say what {question.subject} is worth. So far {pair}, {differs}."
         )
     if is_disputed(name, results):
+        where = " in the first fold" * bool(results.folds)
         return (
             f"The evidence on {question.subject} is mixed. On the test rows {pair}, {differs} "
-            f"(95% interval {amount(metric, gap.low)} to {amount(metric, gap.high)}), but the "
-            f"rows that choose favoured {results.best}. {cost}"
+            f"(95% interval {amount(metric, gap.low)} to {amount(metric, gap.high)}), but "
+            f"held-out rows chose {results.best}{where}. {cost}"
         )
     if gap.low > 0 and (hurried := _hurried(question.sides[1], results)):
         cost += f" The time limit did not let {hurried} finish, so the gain may be less."

@@ -38,8 +38,9 @@ def cross_validate_contenders(comparison: Comparison, journal: Journal) -> None:
     for name in missing:
         emit(Started(f"{journal.prefix}{name}, {FOLDS} folds"))
         with dispensable(f"the cross-validation of {name}"), suppress(OutOfTime), without_notices():
-            trained[name] = _cross_validated(name, comparison)
+            trained[name] = _cross_validated(name, comparison, journal)
             journal.keep(name, trained[name])
+        journal.forget_checkpoints(f"{name}-folds")
     comparison.context.shared.forget_frozen_outputs()
 
 
@@ -49,10 +50,11 @@ def _is_cheap(name: str, comparison: Comparison) -> bool:
     return len(comparison.dataset.seen) <= most and not scored.cut_short
 
 
-def _cross_validated(name: str, comparison: Comparison) -> Trained:
+def _cross_validated(name: str, comparison: Comparison, journal: Journal) -> Trained:
     trained, context = comparison.trained[name], comparison.context
     # A fold that stopped early would count against the method.
-    context = replace(context, budget=context.budget.within(hard=context.budget.left))
+    budget = context.budget.within(hard=context.budget.left)
+    context = replace(context, budget=budget, checkpointer=journal.checkpointer(f"{name}-folds"))
     rows, outputs = tuning.out_of_fold(METHODS[name], trained.config, comparison.dataset, context)
     context.budget.check()
     rows = np.concatenate([trained.held_out, rows])

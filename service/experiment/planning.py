@@ -14,7 +14,7 @@ from topwork.finetune.training.context import FitContext
 from topwork.service.evaluation.reference_model import ReferenceModel
 from topwork.service.experiment import backbone_choice, grid, scheduler
 from topwork.service.experiment.experiment import Experiment
-from topwork.service.experiment.ranking import Ranker
+from topwork.service.experiment.ranking import MAX_WINDOWS, Ranker
 from topwork.service.experiment.sizing import Fallback, Sizer, TooShort
 from topwork.service.experiment.training import context_for
 from topwork.service.registry import READING, runnable
@@ -67,6 +67,9 @@ def _setup(experiment: Experiment) -> Setup:
         setup = with_backbones(experiment)
         if experiment.recipe.time_limit:
             setup = _sized(experiment, setup)
+        is_searched = "windows" in grid.values_of(experiment.recipe)
+        if setup.options.get("windows") == MAX_WINDOWS and not is_searched:
+            notice(f"Long texts are read in up to {MAX_WINDOWS} windows, which beat truncating.")
     return setup.model_copy(update={"notices": notices})
 
 
@@ -86,9 +89,6 @@ def with_backbones(experiment: Experiment) -> Setup:
     is_open = "text" in dataset.roles.modalities and not (recipe.windows or recipe.max_tokens)
     if is_open and (windows := ranker.windows(recipe)) > 1:
         setup.options["windows"] = windows
-        notice(
-            f"Long texts are read whole, in up to {windows} windows, which did better on a sample."
-        )
     return setup
 
 

@@ -128,7 +128,8 @@ def _sample(experiment: Experiment) -> Dataset:
     rows = MAX_ROWS if experiment.hardware.is_cuda else np.clip(fitting, MIN_ROWS, MAX_ROWS)
     rows *= np.clip((recipe.time_limit or np.inf) / SECONDS_FOR_THE_WHOLE_SAMPLE, 1 / 4, 1)
     validation = np.random.default_rng(recipe.seed).permutation(data.split.validation)
-    train, strata = data.split.train, data.task.strata(data.examples.labels)
+    train, strata = data.split.train, np.zeros(len(data.examples), int)
+    strata[np.concatenate(data.split[:2])] = data.task.strata(data.seen.labels)
     if len(present := list(dict.fromkeys(strata[validation]))) > rows / MIN_ROWS_OF_A_CLASS:
         kept = present[: round(rows / MIN_ROWS_OF_A_CLASS)]
         validation = validation[np.isin(strata[validation], kept)]
@@ -136,5 +137,6 @@ def _sample(experiment: Experiment) -> Dataset:
     fewer = replace(data, split=data.split._replace(train=train))
     fewer = fewer.with_share((1 - VALIDATION_SHARE) * rows / len(train), recipe.seed)
     split = fewer.split._replace(validation=validation[: round(VALIDATION_SHARE * rows)])
-    # Every part of the sample is a fold, unless the rows are split by time.
-    return replace(fewer, split=split, has_few_rows=False, may_cross_validate=not recipe.time)
+    # The other folds train on the validation rows, which cannot be newer or have new labels.
+    may_fold = not (recipe.time or data.task.unknown(data.examples.labels[split.validation]))
+    return replace(fewer, split=split, has_few_rows=False, may_cross_validate=may_fold)

@@ -78,7 +78,7 @@ def _refit(comparison: Comparison, name: str, journal: Journal) -> Refitted:
 
     # Where the method was cross-validated, every row has a say in the calibration and thresholds.
     task = comparison.held_out([name])[name].predictions.task
-    task = task if fitted.needs_calibration else earlier.task
+    task = task if fitted.needs_calibration and not learns_the_test else earlier.task
     parts = fitted.preprocessor, fitted.network, task, DataProfile.of(rows, dataset.roles)
     model = Model(name, dataset.roles, *parts, earlier.config.hardware)
     outputs, scores = None, earlier.scored.test
@@ -95,6 +95,7 @@ def _refit(comparison: Comparison, name: str, journal: Journal) -> Refitted:
         test=scores,
         test_is_of_the_earlier_model=learns_the_test,
         cut_short=fitted.is_cut_short,
+        rule=task.rule,
     )
     return Refitted(record, task, outputs)
 

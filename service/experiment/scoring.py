@@ -36,11 +36,14 @@ def results_of(
     notices: list[str],
 ) -> Results:
     dataset, best = comparison.dataset, comparison.trained[comparison.best]
+    pooled, differences = None, comparison.differences()
+    if experiment.recipe.folds:
+        pooled, differences = folds.pooled(experiment, comparison, out)
     emit(Started("diagnosis"))
     model = loading.load_on(out / best.scored.model, experiment.hardware)
     is_small = len(dataset.test) < MAX_TEST_ROWS_TO_SUGGEST_FOLDS and not experiment.recipe.folds
     would_help = is_small and not obstacle_to_folds(dataset, experiment.recipe)
-    found = findings.diagnose(findings.Diagnosis(comparison, model, would_help), out)
+    found = findings.diagnose(findings.Diagnosis(comparison, model, pooled, would_help), out)
     with dispensable("the report's mistakes and maps"):
         report_samples.write(comparison, model, out)
     _write_split(dataset, out)
@@ -56,9 +59,6 @@ def results_of(
 
     leak, repeats = reruns.without_leaks(comparison, out), reruns.repeats(comparison, out)
     curve = reruns.learning_curve(comparison, out)
-    pooled, differences = None, comparison.differences()
-    if experiment.recipe.folds:
-        pooled, differences = folds.pooled(experiment, comparison, out)
     origins = _origins(comparison) if experiment.needs_weights else {}
     plan = replace(experiment, dataset=dataset).plan(notices)
     plan.backbone = " and ".join(each.name for each in origins.values()) or None

@@ -63,6 +63,7 @@ def context_for(
     sharing = Sharing(
         frozen_blocks=any(each.caches_frozen_blocks for each in methods),
         teacher=any(each.teacher for each in methods),
+        intermediates=any(each.reads_intermediates for each in methods),
     )
     task, roles = dataset.task, dataset.roles
     shared = Features(dataset.seen, roles, recipe, hardware, dataset.unlabelled, sharing)

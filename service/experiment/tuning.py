@@ -16,7 +16,7 @@ from topwork.finetune.core.recipe import Recipe
 from topwork.finetune.core.trials import HyperParams
 from topwork.finetune.data.examples import LabelledExamples, Rows
 from topwork.finetune.features.dataset import Dataset
-from topwork.finetune.features.features import Features
+from topwork.finetune.features.features import Features, Sharing
 from topwork.finetune.tasks import ValidationScore
 from topwork.finetune.training.context import FitContext
 from topwork.finetune.training.fitted import Fitted, Search
@@ -116,7 +116,9 @@ def on_all(
     """To train on the training and validation rows, and on any that follow them in `rows`."""
     shared = context.shared
     if len(rows) > len(dataset.seen):
-        shared = Features(rows, dataset.roles, config.recipe, config.hardware, dataset.unlabelled)
+        recipe, _, device = config
+        sharing = Sharing(intermediates=shared.sharing.intermediates)
+        shared = Features(rows, dataset.roles, recipe, device, dataset.unlabelled, sharing)
     split = context.split._replace(train=np.flatnonzero(context.task.knows(rows.labels)))
     return replace(context, shared=shared, targets=context.task.targets_of(rows), split=split)
 

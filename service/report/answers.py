@@ -21,6 +21,9 @@ def _which(results: Results) -> Answer:
     title = "weighted " * results.weighted + metrics.title(results.metric)
     headline = f"{results.best}, with {score} {title}"
     headline += " once refitted" * (results.tested == REFIT)
+    if folds := results.folds:
+        score = figure(results.metric, folds.score.value)
+        headline = f"{results.best}; {len(folds.chosen)} folds give {score} {title}"
     if results.against and results.against.decision != "replace":
         headline = verdict.decision(results.against).format("the old model")
     sentences = [*verdict.on_the_old_model(results.against), *verdict.on_the_best(results)]
@@ -64,7 +67,8 @@ def _trust(results: Results) -> Answer:
     else:
         headline = f"{'Yes' if size <= NARROW else 'Only roughly'}, to within about {shown}"
     clean = "The test rows chose nothing, and no leak or shift was found that would move it."
-    remedy = "--folds 5" if results.folds_would_help else "More test rows"
+    more = "More rows" if results.folds else "More test rows"
+    remedy = "--folds 5" if results.folds_would_help else more
     advice = [f"Its interval is wide. {remedy} would narrow it."] * (size > NARROW)
     return Answer(
         "Can the score be trusted?",

@@ -11,7 +11,7 @@ from topwork.service.results import Results, Scored
 from topwork.service.wording import amount, as_flags, cross_validated, duration, figure, size, span
 
 SEARCHED = {"k": "k", "l2": "L2 penalty", "penalty": "Penalty", "leaves": "Leaves"}
-ON_THE_CHOICE = "The marked method was best on held-out rows. The test rows choose nothing."
+ON_THE_CHOICE = "The marked method was chosen on held-out rows. The test rows choose nothing."
 ON_FEW_ROWS = "With so few rows, each was then trained again with the validation rows."
 
 
@@ -84,7 +84,7 @@ def backbones(results: Results) -> Iterator[Block]:
             "",
             ["Backbone", score_axis(metric, "Held-out").title],
             [[each.name, _figure_if_any(metric, each.score)] for each in ranking],
-            "Frozen, on a sample of the rows. They are ranked by their loss and their cost.",
+            "Frozen, on a sample of the rows. A backbone's loss and speed can outweigh its score.",
             marked=0,
         )
 

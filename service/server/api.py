@@ -174,16 +174,17 @@ def download_predictions(request: Request, job: str, method: str | None = None) 
 
 @router.get("/v1/jobs/{job}/model", response_class=FileResponse)
 def download_model(request: Request, job: str, method: str | None = None) -> Response:
-    """The best model's folder, or a method's, as a zip."""
+    """The run's model, or a method's, as a zip of a folder that is named after the method."""
     service = jobs_of(request)
     folder = service.model_of(service.store.job(job).id, method)
+    name = folder.name if method else run_folder.read_results(service.run_of(job)).best
     zipped = tempfile.NamedTemporaryFile()  # noqa: SIM115 - It goes once it has been sent.
     with zipfile.ZipFile(zipped, "w") as archive:
         for file in sorted(folder.rglob("*")):
-            archive.write(file, Path(folder.name, file.relative_to(folder)))
+            archive.write(file, Path(name, file.relative_to(folder)))
     zipped.flush()
-    name = f"{folder.name}.zip"
-    return FileResponse(zipped.name, filename=name, background=BackgroundTask(zipped.close))
+    closing = BackgroundTask(zipped.close)
+    return FileResponse(zipped.name, filename=f"{name}.zip", background=closing)
 
 
 def _parsed(options: str) -> dict[str, Any]:

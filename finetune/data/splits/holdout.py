@@ -107,13 +107,15 @@ def _default_size(part: str, rows: int) -> float:
 
 
 def _fold_numbers(strata: np.ndarray, groups: Rows, draws: np.ndarray, folds: int) -> np.ndarray:
-    """Groups are dealt out, stratum by stratum. A stratum's only group is in no fold, as -1."""
+    """Groups are dealt out, stratum by stratum. Those that must always be trained on get -1."""
     _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
-    is_dealt = np.bincount(strata[first])[strata[first]] > 1
-    if is_dealt.sum() < folds:
+    turns = np.lexsort((draws[first], strata[first])).argsort() % folds
+    folds_of_a_stratum = np.bincount(np.unique(strata * folds + turns[group_of]) // folds)
+    present, a_row = np.unique(strata, return_index=True)
+    turns[group_of[a_row[folds_of_a_stratum[present] == 1]]] = -1
+    if not np.isin(range(folds), turns).all():
         raise InputError(f"There are too few distinct rows for --folds {folds}. Lower it.")
-    turns = np.lexsort((draws[first], strata[first], ~is_dealt)).argsort()
-    return np.asarray(np.where(is_dealt, turns % folds, -1)[group_of])
+    return np.asarray(turns[group_of])
 
 
 def _newest(times: np.ndarray, groups: Rows, size: float, part: str) -> Rows:

@@ -11,6 +11,7 @@ from topwork.finetune.models.model import Model
 from topwork.finetune.tasks import Task
 from topwork.service.evaluation.comparison import Comparison
 from topwork.service.evaluation.intervals import Predictions
+from topwork.service.results import Folds
 from topwork.service.wording import figure
 
 MAX_OUTPUTS_SCORED = 2**23
@@ -21,6 +22,7 @@ TRAINING_ROWS_SCORED = 300
 class Diagnosis:
     comparison: Comparison
     best: Model
+    folds: Folds | None = None
     folds_would_help: bool = False
 
     @property

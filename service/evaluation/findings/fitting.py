@@ -87,7 +87,7 @@ def overfitting(run: Diagnosis) -> Iterator[Finding]:
         yield Finding(
             kind="overfitting",
             evidence=f"{name} overfits: it scores {run.shown(run.training_score)} on training "
-            f"rows, but {run.shown(run.validation_score)} on validation rows.",
+            f"rows, but {run.shown(run.validation_score)} on held-out rows.",
             next_step="More labelled rows are the likeliest help; --learning-curve shows how much.",
         )
     elif (

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from topwork.finetune.core import metrics
 from topwork.finetune.core.errors import counted, quoted
 from topwork.finetune.data.examples import NO_HASH, LabelledExamples
 from topwork.finetune.data.splits import leaks
@@ -58,8 +59,13 @@ def shift(examples: LabelledExamples, model: Model) -> Iterator[Finding]:
 def no_better_than_constant(run: Diagnosis) -> Iterator[Finding]:
     task, output, _ = run.constant
     constant = Predictions.of(task, run.dataset.test, output.expand(len(run.dataset.test), -1))
-    if paired_interval(run.on_test, constant).low <= 0:
-        own = f", against {run.shown(run.on_test.score())} for {run.best.method}"
+    gain = paired_interval(run.on_test, constant).low
+    if run.folds:
+        ends_of_all = run.folds.score.low, run.folds.score.high
+        gain = min(metrics.sign(task.metric) * (end - constant.score()) for end in ends_of_all)
+    if gain <= 0:
+        score = run.folds.score.value if run.folds else run.on_test.score()
+        own = f", against {run.shown(score)} for {run.best.method}"
         own *= not METHODS[run.best.method].ignores_inputs
         yield Finding(
             kind="no signal",
@@ -73,7 +79,7 @@ def no_better_than_constant(run: Diagnosis) -> Iterator[Finding]:
 
 def too_few_rows(run: Diagnosis) -> Iterator[Finding]:
     test, task = run.dataset.test, run.best.task
-    if run.comparison.context.recipe.folds:  # Every row is tested.
+    if run.folds:  # Every row is tested.
         return
     if (groups := len(set(run.on_test.groups))) < MIN_TEST_ROWS:
         score = run.comparison.scored[run.best.method].test[task.metric]

@@ -31,7 +31,7 @@ def test_lora_is_saved_as_an_ordinary_model_with_changes_of_low_rank(train, tmp_
     assert sum(bool(each.any()) for each in changes) >= 3
     assert all(after[name].equal(before[name]) for name in after if after[name].ndim == 1)
 
-    model, rows = run.load(), data[:30]
+    model, rows = run.load("lora"), data[:30]
     truth = model.task.encode(np.array(rows["label"].to_pylist()))
     outputs = model.outputs(model.examples_of(rows)).values
     merged = model.task.held_out_loss(outputs, samples.evenly(truth))

@@ -36,3 +36,16 @@ def test_every_row_is_a_support_vector_as_far_as_memory_and_time_allow(monkeypat
     assert count(15_000, gib=4) < 4_000
     assert count(15_000, gib=16, budget=UNLIMITED.within(soft=5)) < 4_000
     assert count(1_000_000, gib=512) == 5_000
+
+
+def test_a_refit_is_no_rougher_than_the_model_before_it():
+    hurried = UNLIMITED.within(soft=1)
+    assert kernel_ridge.support_vectors(22_000, CPU, hurried, earlier=20_000) == 22_000
+    assert kernel_ridge.support_vectors(50_000, CPU, hurried, earlier=5_000) == 5_000
+
+
+@pytest.mark.parametrize(("limit", "is_exact"), [("max", True), (2**30, False)])
+def test_a_containers_limit_counts(monkeypatch, tmp_path, limit, is_exact):
+    (file := tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(kernel_ridge, "CONTAINER_LIMIT", file)
+    assert (kernel_ridge.support_vectors(6_000, CPU) == 6_000) == is_exact

@@ -151,7 +151,7 @@ def test_a_method_that_diverges_is_listed_as_failed_and_never_ranked(train):
     assert run.best == "constant"
     for name in "top", "full":
         assert "NaN" in run.results.methods[name].error
-    assert [path.name for path in (run.folder / "models").iterdir()] == ["constant"]
+    assert {path.name for path in (run.folder / "models").iterdir()} == {"constant", "refit"}
 
 
 def test_a_run_with_no_model_at_all_is_an_error_and_leaves_nothing(train, tmp_path):

@@ -49,6 +49,12 @@ def test_the_other_folds_overrule_the_validation_rows_among_those_that_have_them
     assert selection.best({"steady": methods["steady"], "slow": held_out([], rows=50)}) == "slow"
 
 
+def test_one_model_is_judged_alike_whether_or_not_it_was_cross_validated():
+    folded, alone = held_out([3, *range(60, 90)]), held_out([3], rows=50)
+    assert folded.first(50).smooth_score == pytest.approx(alone.smooth_score)
+    assert selection.best({"probe": folded, "full": alone}) == "probe"
+
+
 def judged(**methods):
     """Results, for each method's validation rows right out of 100, and test rows out of 400."""
 
@@ -114,10 +120,10 @@ def test_methods_that_tie_on_validation_rows_are_scored_on_all_the_others(train)
     assert [n for n, each in results.scored.items() if not each.cross_validation] == ["constant"]
     assert results.ties
     assert "constant" not in results.ties
-    assert any(each.startswith("It ties with") for each in results.verdict)
+    assert any(each.endswith("Brier score broke the tie.") for each in results.verdict)
 
 
-def test_with_few_rows_fine_tuning_wins_where_only_it_can_learn(train):
+def test_with_few_rows_fine_tuning_wins_where_only_it_can_learn(train, fine_tuned_folds):
     """The label is the order of the words, which a frozen mean of random tokens hides."""
 
     def ordered(count, seed):

@@ -183,3 +183,12 @@ def test_what_was_downloaded_is_enough_with_no_network(tmp_path):
     assert "HF_HUB_OFFLINE is set" in backbone
     assert "backbones download --tokenizer o200k_base" in vocabulary
     assert methods == "linear probe"
+
+
+def test_a_class_that_only_the_validation_rows_have_does_not_stop_the_ranking(
+    train, tiny_text_backbone, tmp_path
+):
+    names = [tiny_text_backbone, samples.random_text_backbone(tmp_path / "other")]
+    validation = samples.texts(8, seed=1, labels=("garden", "money", "new"))
+    results = train(samples.texts(), validation=validation, backbone=names, methods="probe").results
+    assert len(results.setup.rankings["backbone"]) == 2

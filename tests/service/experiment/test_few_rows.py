@@ -21,7 +21,7 @@ def test_with_few_rows_the_saved_models_learn_them_all(train):
     assert run.results.scored["full"].curve[0].validation_score == probe.validation["accuracy"]
 
 
-def test_cross_validation_never_scores_a_row_that_it_learnt(train):
+def test_cross_validation_never_scores_a_row_that_it_learnt(train, fine_tuned_folds):
     """Random labels, which a model that had seen them would get right."""
     scored = train(samples.noisy(samples.texts(20), 1), test=TEST).results.scored
     folded = {name: each.cross_validation for name, each in scored.items() if each.cross_validation}
@@ -50,7 +50,7 @@ def test_folds_hold_out_each_row_once_and_keep_groups_together(groups, seed):
         assert not set(groups[train]) & set(groups[validation])
 
 
-def test_two_rows_of_a_class_are_enough_for_every_method(train):
+def test_two_rows_of_a_class_are_enough_for_every_method(train, fine_tuned_folds):
     assert not train(samples.texts(2), test=TEST).results.failed
 
 

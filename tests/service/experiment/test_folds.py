@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -80,3 +82,13 @@ def test_what_fixes_the_test_rows_is_refused(options, cause):
     data = DATA.append_column("day", pa.array(range(len(DATA))))
     with pytest.raises(topwork.InputError, match=cause):
         topwork.plan(data, input="text", folds=5, quiet=True, **options)
+
+
+@given(st.lists(st.tuples(st.integers(0, 15), st.integers(0, 7)), min_size=40), st.integers(0, 9))
+def test_every_class_is_trained_on_in_every_fold_where_groups_mix_them(rows, seed):
+    groups, strata = np.array(rows).T
+    recipe, parts = topwork.Recipe(folds=3, seed=seed), np.full(len(rows), "")
+    for fold in range(3):
+        with suppress(topwork.InputError):  # There may be too few groups.
+            train = make_split(strata, groups, parts, groups + 1, recipe, fold=fold).train
+            assert set(strata[train]) == set(strata)

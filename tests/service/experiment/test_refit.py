@@ -88,3 +88,11 @@ def test_a_refit_on_all_rows_shows_the_earlier_score_as_such(train):
     for page in "report.md", "models/refit/README.md":
         assert "The earlier model scored" in (run.folder / page).read_text()
     assert topwork.evaluate(run, TEST, include_trained=True, quiet=True).trained_on == len(TEST)
+
+
+def test_the_verdict_gives_the_threshold_of_the_model_that_the_run_stands_for(train):
+    data = samples.noisy(samples.texts(90, labels=("yes", "no")), 0.4)
+    run = train(data, methods="linear,knn", min_recall=0.8)
+    threshold = run.load().task.rule["threshold"]
+    assert threshold != run.results.scored[run.best].rule["threshold"]
+    assert any(f"above a probability of {threshold:.3g}," in each for each in run.verdict)

@@ -73,6 +73,7 @@ def stopping(should_stop):
 
 CASES = {
     "text": (DATA, {"methods": "mlp,top,lora,full,distil", "refit": True}),
+    "a warm refit": (DATA, {"methods": "full", "batch_size": 4}),
     "search and repeats": (DATA, {"methods": "mlp", "search": "l2=0,0.1", "repeats": 2}),
     "few rows": (samples.texts(8), {"methods": "probe,full", "test": DATA, "batch_size": 4}),
     "images": (samples.pictures(), {"methods": "full,scratch", "augment": True, "image_size": 32}),
@@ -82,10 +83,12 @@ CASES = {
 @pytest.mark.usefixtures("_every_step_is_kept", "brief_baselines")
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_stopped_again_and_again_repeats_no_step_and_ends_the_same(
-    case, train, steps, tmp_path
+    case, train, steps, tmp_path, request
 ):
     data, options = CASES[case]
     options = {"epochs": 2, "batch_size": 16} | options
+    if case == "few rows":
+        request.getfixturevalue("fine_tuned_folds")
     if case == "images":
         options["backbone"] = samples.random_timm_backbone(tmp_path / "timm", "test_resnet")
     whole = outcome(train(data, **options))
@@ -104,7 +107,7 @@ def test_a_run_stopped_again_and_again_repeats_no_step_and_ends_the_same(
 
 
 def test_runs_that_are_killed_at_random_moments_end_the_same(tmp_path, tiny_text_backbone):
-    pyarrow.csv.write_csv(samples.noisy(samples.texts(100), 0.3), tmp_path / "data.csv")
+    pyarrow.csv.write_csv(samples.noisy(samples.texts(110), 0.3), tmp_path / "data.csv")
     options = ["--backbone", tiny_text_backbone, "--device", "cpu", "--epochs", "4"]
     command = [sys.executable, "-c", WITH_MANY_CHECKPOINTS, "compare", "data.csv", *options]
 

@@ -14,8 +14,10 @@ from topwork.finetune.backbones.text import TextBackbone
 from topwork.finetune.backbones.vision import VisionBackbone
 from topwork.finetune.core import budget, catalogue, hub
 from topwork.finetune.core.events import listening
+from topwork.finetune.tasks import ValidationScore
 from topwork.finetune.training import loop
 from topwork.service.experiment import profiler, training, tuning
+from topwork.service.experiment.ranking import Ranker
 
 DATA = samples.noisy(samples.texts(200), 0.3)
 SECONDS_A_ROW = 0.1
@@ -51,10 +53,12 @@ def clock(monkeypatch):
 def two_sizes(monkeypatch, tmp_path, tiny_text_backbone):
     large = samples.random_text_backbone(tmp_path / "large", hidden_size=256)
     entries = [
-        catalogue.Entry(name, "English text", 1, "MIT", cost)
-        for name, cost in ((tiny_text_backbone, 1), (large, 4))
+        catalogue.Entry(tiny_text_backbone, "English text", 1, "MIT", 1, large),
+        catalogue.Entry(large, "English text", 1_000, "MIT", 4),  # Too large to rank on a CPU.
     ]
     monkeypatch.setattr(catalogue, "CATALOGUE", entries)
+    for entry in entries:
+        monkeypatch.setitem(catalogue.ENTRIES, entry.name, entry)
     return tiny_text_backbone, large
 
 
@@ -91,6 +95,19 @@ def test_the_large_backbone_is_taken_only_if_there_is_time(train, clock, two_siz
     run = train(DATA, time_limit=limit, backbone=None, methods="probe,top")
     assert run.results.backbone == two_sizes[size]
     assert list(run.results.scored) == ["probe", "top"]
+
+
+@pytest.mark.parametrize(("loss", "size", "has_all_rows"), [(1.1, 0, True), (2, 1, False)])
+def test_rows_are_dropped_only_to_keep_a_far_better_backbone(
+    train, clock, two_sizes, monkeypatch, loss, size, has_all_rows
+):
+    def score(_, recipe):
+        return ValidationScore(0.5, loss if recipe.backbone == two_sizes[0] else 1, "accuracy")
+
+    monkeypatch.setattr(Ranker, "_score", score)
+    results = train(DATA, time_limit=340, backbone=two_sizes, methods="probe").results
+    assert results.backbone == two_sizes[size]
+    assert (results.setup.train_share == 1) == has_all_rows
 
 
 def test_a_named_backbone_is_kept_however_much_time_there_is(train, clock, two_sizes):

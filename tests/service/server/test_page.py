@@ -6,10 +6,10 @@ from pathlib import Path
 import pyarrow.csv
 import pytest
 from playwright.sync_api import expect
-from topwork.finetune.backbones.catalogue import CATALOGUE
 
 from tests import samples
 from tests.service.server.harness import Service, as_csv
+from topwork.finetune.core.catalogue import CATALOGUE
 
 ODD = "<img src=x onerror=alert(1)>"
 LONG = 120_000
