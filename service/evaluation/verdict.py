@@ -84,7 +84,7 @@ def on_the_best(results: Results) -> list[str]:
     if results.ties:
         tiebreak = "Brier score" if results.task.classes else "loss"
         said.append(
-            f"Held-out rows do not show {name} to be better than {listed(results.ties, 12)}. "
+            f"Held-out rows do not show {name} to be better than {' or '.join(results.ties)}. "
             f"The {tiebreak} broke the tie."
         )
     return [*said, *on_the_folds(results)]

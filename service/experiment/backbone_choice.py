@@ -16,7 +16,7 @@ from topwork.finetune.data.examples import Modality
 from topwork.finetune.features.dataset import Dataset
 
 CHARACTERS_A_TOKEN, TOKENS_OF_AN_IMAGE = 4, 100
-MAX_WORK = {"cpu": 2e5, "cuda": 2e8}
+MAX_WORK = {"cpu": 1.2e5, "cuda": 1.2e8}
 """Of a larger backbone's pass over the rows, in MiniLM's tokens."""
 MAX_MEGABYTES_ON_A_CPU = 500
 MIN_ROWS_ON_A_CPU = 400

@@ -16,8 +16,9 @@ from topwork.service.experiment import tuning
 from topwork.service.experiment.journal import Journal
 from topwork.service.registry import METHODS
 
-MAX_ROWS, MAX_ROWS_TO_FINE_TUNE = 5_000, 250
+MAX_ROWS, MAX_ROWS_TO_FINE_TUNE = 5_000, 150
 """Past these, the validation rows say enough for what the other folds would cost."""
+MAX_CELLS = 1_000_000
 
 
 def cross_validate_contenders(comparison: Comparison, journal: Journal) -> None:
@@ -47,7 +48,9 @@ def cross_validate_contenders(comparison: Comparison, journal: Journal) -> None:
 def _is_cheap(name: str, comparison: Comparison) -> bool:
     method, scored = METHODS[name], comparison.trained[name].scored
     most = MAX_ROWS_TO_FINE_TUNE if method.epoch_cost else MAX_ROWS
-    return len(comparison.dataset.seen) <= most and not scored.cut_short
+    dataset = comparison.dataset
+    most = min(most, MAX_CELLS // len(dataset.roles.inputs))
+    return len(dataset.seen) <= most and not scored.cut_short
 
 
 def _cross_validated(name: str, comparison: Comparison, journal: Journal) -> Trained:

@@ -80,9 +80,10 @@ def show_results(results: Results, folder: Path) -> None:
     for ranking in results.setup.rankings.values():
         _show_ranking(ranking, results.metric)
     table = Table("Method", "Kind", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
     table.collapse_padding = results.is_cross_validated  # Its extra column must fit in 80.
     metric = results.metric
-    folded = ["5-fold CV"] * results.is_cross_validated
+    folded = ["5 folds"] * results.is_cross_validated
     for heading in (
         "Validation",
         *folded,
@@ -90,7 +91,7 @@ def show_results(results: Results, folder: Path) -> None:
         "95% interval",
         "Training",
     ):
-        table.add_column(heading, justify="right")
+        table.add_column(heading, justify="right", no_wrap=not heading.startswith("Test"))
     for name, method in results.methods.items():
         if isinstance(method, Failed):
             table.add_row(name, method.state)

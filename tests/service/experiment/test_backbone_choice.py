@@ -122,7 +122,7 @@ def test_a_slower_backbone_must_earn_its_time(ranked, loss, first):
 
 @pytest.mark.parametrize(
     ("rows", "device", "is_tried"),
-    [(150, "cpu", False), (900, "cpu", True), (6_000, "cpu", False), (6_000, "cuda", True)],
+    [(150, "cpu", False), (600, "cpu", True), (6_000, "cpu", False), (6_000, "cuda", True)],
 )
 def test_the_winners_larger_model_is_tried_on_a_small_set_or_a_gpu(ranked, rows, device, is_tried):
     losses = {"all-MiniLM-L6-v2": 1, "e5-small-v2": 0.8, "e5-base-v2": 0.6}
@@ -131,7 +131,7 @@ def test_the_winners_larger_model_is_tried_on_a_small_set_or_a_gpu(ranked, rows,
 
 def test_one_of_the_catalogue_that_cannot_be_downloaded_is_left_out(ranked):
     losses = {"all-MiniLM-L6-v2": 1, "e5-small-v2": None, "all-mpnet-base-v2": None}
-    assert ranked(losses, 900) == ["all-MiniLM-L6-v2"]
+    assert ranked(losses, 600) == ["all-MiniLM-L6-v2"]
 
 
 @pytest.mark.parametrize("place", ["start", "end"])

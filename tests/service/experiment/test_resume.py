@@ -107,7 +107,7 @@ def test_a_run_stopped_again_and_again_repeats_no_step_and_ends_the_same(
 
 
 def test_runs_that_are_killed_at_random_moments_end_the_same(tmp_path, tiny_text_backbone):
-    pyarrow.csv.write_csv(samples.noisy(samples.texts(110), 0.3), tmp_path / "data.csv")
+    pyarrow.csv.write_csv(samples.noisy(samples.texts(100), 0.3), tmp_path / "data.csv")
     options = ["--backbone", tiny_text_backbone, "--device", "cpu", "--epochs", "4"]
     command = [sys.executable, "-c", WITH_MANY_CHECKPOINTS, "compare", "data.csv", *options]
 
