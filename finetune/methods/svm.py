@@ -71,21 +71,33 @@ def fit(context: FitContext) -> Fitted:
             yield head, head.outputs(kernel).cpu()
 
     shares = INTERMEDIATE_SHARES if is_intermediate.any() else [0.0]
-    search, chosen = Search(is_by_loss=True), context.fixed_params
-    for share, gamma in () if chosen else tracked("solving", list(product(shares, GAMMAS))):
+    search, fixed = Search(is_by_loss=True), context.fixed_params
+    for share, gamma in () if fixed else tracked("solving", list(product(shares, GAMMAS))):
         solutions = tried(order[:MAX_ROWS_TO_SEARCH_ON], share, gamma, PENALTIES)
         for penalty, (_, outputs) in zip(PENALTIES, solutions, strict=True):
             choice: HyperParams = {"intermediate": share, "gamma": gamma, "penalty": penalty}
             search.add(choice, data.validation_score(outputs))
-    chosen = chosen or search.choice
-    share, gamma, penalty = (float(chosen[name]) for name in ("intermediate", "gamma", "penalty"))
-    ((head, outputs),) = tried(order, share, gamma, [penalty])
-    if not search.trials:
-        search.add(chosen, data.validation_score(outputs))
+
+    final, is_sampled = Search(is_by_loss=True), len(train) > MAX_ROWS_TO_SEARCH_ON
+    for choice in [fixed] if fixed else _finalists(search, is_sampled, context):
+        share, gamma, penalty = (float(choice[n]) for n in ("intermediate", "gamma", "penalty"))
+        (solution,) = tried(order, share, gamma, [penalty])
+        if final.add(choice | {"rows": len(train)}, data.validation_score(solution[1])):
+            head, outputs = solution
+    if fixed or is_sampled:
+        search = Search(search.trials + final.trials, len(search.trials) + final.chosen, True)
     preprocessor, network = features.pretrained(split).preprocessor, Network(encoders, head)
     return Fitted(
         preprocessor, network, outputs, search, also_chosen={"vectors": len(head.vectors)}
     )
+
+
+def _finalists(search: Search, is_sampled: bool, context: FitContext) -> list[HyperParams]:
+    """More rows can use more of the intermediate features than a sample shows."""
+    if not is_sampled or context.budget.is_limited:
+        return [search.choice]
+    most = max(search.trials, key=lambda trial: (trial.choice["intermediate"], -trial.loss)).choice
+    return [search.choice] if most == search.choice else [search.choice, most]
 
 
 def _solved(

@@ -13,7 +13,7 @@ SECONDS_TO_EXIT = 1.0
 DIAGNOSIS_SHARE, MAX_DIAGNOSIS_SECONDS = 0.08, 60
 SHARES_BEFORE_A_REFIT = {False: 1, None: 0.9, True: 0.55, "all": 0.55}
 """For each value of --refit."""
-MIN_BASELINE_SHARE = 0.2
+MIN_BASELINE_SHARE, MAX_SHARE_OF_THE_REST = 0.2, 0.7
 SECONDS_TO_SAVE, MIN_SECONDS_TO_SCORE = 1.0, 3.0
 SAFETY_MARGIN = 1.1
 SECONDS_THAT_SHOW_THE_SPEED = 3
@@ -73,11 +73,14 @@ class Scheduler:
 
     def _for_baselines(self, later: Mapping[str, Method]) -> tuple[float, int]:
         """The seconds that they have between them, and how many are to come after this one."""
-        left, owed = self._budget.left, 0.0
+        left, least, owed = self._budget.left, 0.0, 0.0
         if pretrained := [each for each in later.values() if each.family != "baseline"]:
             frozen = sum(not each.epoch_cost for each in pretrained)
-            owed = self._embedding(pretrained[0]) + self._scoring * max(1, frozen)
-        seconds = left if owed > left else max(left - owed, MIN_BASELINE_SHARE * left)
+            least = self._embedding(pretrained[0]) + self._scoring
+            owed = least + self._scoring * max(0, frozen - 1)
+        # Their own share never costs the run its first pretrained method.
+        share = min(MIN_BASELINE_SHARE * left, MAX_SHARE_OF_THE_REST * (left - least))
+        seconds = left if least > left else max(left - owed, share)
         return seconds, len(later) - len(pretrained)
 
     def _embedding(self, method: Method) -> float:

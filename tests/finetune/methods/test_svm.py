@@ -3,7 +3,9 @@ from sklearn.kernel_ridge import KernelRidge
 
 import topwork
 from tests import samples
+from topwork.finetune.core.trials import Trial
 from topwork.finetune.methods import svm
+from topwork.finetune.training.fitted import Search
 
 
 def test_it_is_kernel_ridge_on_all_rows_with_the_share_that_it_chose(train, monkeypatch):
@@ -24,3 +26,18 @@ def test_it_is_kernel_ridge_on_all_rows_with_the_share_that_it_chose(train, monk
     exact = KernelRidge(alpha=choice["penalty"], kernel="rbf", gamma=choice["gamma"] / (3 * 64))
     exact.fit(vectors, targets - targets.mean(0))
     np.testing.assert_allclose(head.weight, exact.dual_coef_, rtol=0.02, atol=0.02)
+
+
+def test_the_larger_share_is_tried_on_all_rows_even_if_the_sample_chose_against_it(
+    train, monkeypatch
+):
+    def first_is_best(search, choice, result):
+        search.trials.append(Trial(choice, result.score, result.loss))
+        return len(search.trials) == 1
+
+    monkeypatch.setattr(svm, "MAX_ROWS_TO_SEARCH_ON", 50)
+    monkeypatch.setattr(Search, "add", first_is_best)
+    results = train(samples.texts(40), methods="svm").results
+    on_all = [t.choice for t in results.scored["svm"].trials if "rows" in t.choice]
+    assert [each["intermediate"] for each in on_all] == list(svm.INTERMEDIATE_SHARES)
+    assert {each["rows"] for each in on_all} == {results.rows.train}

@@ -17,7 +17,10 @@ from topwork.finetune.core.events import listening
 from topwork.finetune.tasks import ValidationScore
 from topwork.finetune.training import loop
 from topwork.service.experiment import profiler, training, tuning
+from topwork.service.experiment.cost_model import CostModel
 from topwork.service.experiment.ranking import Ranker
+from topwork.service.experiment.scheduler import Scheduler
+from topwork.service.registry import METHODS
 
 DATA = samples.noisy(samples.texts(200), 0.3)
 SECONDS_A_ROW = 0.1
@@ -108,6 +111,15 @@ def test_rows_are_dropped_only_to_keep_a_far_better_backbone(
     results = train(DATA, time_limit=340, backbone=two_sizes, methods="probe").results
     assert results.backbone == two_sizes[size]
     assert (results.setup.train_share == 1) == has_all_rows
+
+
+def test_a_slow_baseline_leaves_the_time_that_one_pretrained_method_needs(clock):
+    costs = CostModel(seconds_a_row=0.01, train=2_000, validation=300, test=700, has_pairs=False)
+    scheduler = Scheduler(costs, budget.UNLIMITED.within(hard=38))
+    later = {name: METHODS[name] for name in ("probe", "svm")}
+    clock.seconds = scheduler.to_fit(METHODS["mlp"], later).hard_deadline
+    assert 0 < clock.seconds < 4
+    assert scheduler.to_fit(later.pop("probe"), later).left > costs.embedding()
 
 
 def test_a_named_backbone_is_kept_however_much_time_there_is(train, clock, two_sizes):
