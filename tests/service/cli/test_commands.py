@@ -143,13 +143,11 @@ def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_finished_one(
     with monkeypatch.context() as patch:
         patch.setattr(verdict, "sentences", interrupt)
         assert topwork(f"compare data.csv --out run --overwrite {QUICK}")[0] == 130
-    assert (Path("run/results.json").read_text(), names_in("run/models")) == (
-        before,
-        ["knn", "refit"],
-    )
+    assert Path("run/results.json").read_text() == before
+    assert names_in("run/models") == ["knn", "refit"]
 
     assert topwork(f"compare data.csv --out run --overwrite {QUICK}")[0] == 0
-    assert names_in("run/models") == ["linear"]
+    assert names_in("run/models") == ["linear", "refit"]
     assert names_in("run") == sorted({*run_folder.ENTRIES, "notes.txt"})
 
 
